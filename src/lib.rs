@@ -1,0 +1,6 @@
+//! Ringway: a Kafka broker with one shard per core, on io_uring.
+//!
+//! `docs/architecture.md` explains how the modules fit together.
+
+pub mod protocol;
+pub mod types;
