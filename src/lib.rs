@@ -2,5 +2,6 @@
 //!
 //! `docs/architecture.md` explains how the modules fit together.
 
+pub mod config;
 pub mod protocol;
 pub mod types;
