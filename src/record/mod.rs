@@ -1,0 +1,23 @@
+//! Record batches in message format 2: reading, checking and building them.
+//!
+//! - No input makes anything here panic, or inflate beyond the caller's limit.
+//! - Reading an uncompressed batch allocates nothing.
+
+mod builder;
+mod compress;
+mod error;
+mod header;
+mod inflate;
+mod records;
+mod varint;
+
+pub use builder::BatchBuilder;
+pub use error::FormatError;
+pub use header::{
+    Batch, BatchHeader, Batches, Codec, HEADER_BYTES, NO_TIMESTAMP, PREFIX_BYTES, assigned_prefix, batches,
+    verify_stored,
+};
+pub use inflate::Inflater;
+pub use records::{
+    Record, RecordHeader, Records, TimedOffset, first_record_at_or_after, max_timestamp_record, records,
+};
