@@ -1,0 +1,163 @@
+//! Reading a topic back, and the fetch flood, which replays the requests of that reading.
+//!
+//! Only batch headers are looked at: copying and checking payloads would make the client the limit.
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::ops::Range;
+
+use bytes::Buf;
+use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+
+use crate::Result;
+use crate::batch::{HEADER_BYTES, PREFIX_BYTES};
+use crate::connection::{Call, check, connect, frame};
+use crate::measure::{Measurement, Meter, Tally};
+use crate::replay::{Limit, Receiver, Stream, replay};
+use crate::skim::{Frame, Skimmer};
+use crate::topic::Topic;
+
+const PARTITION_MAX_BYTES: i32 = 1 << 20;
+/// The Java consumer's default.
+const REPLY_MAX_BYTES: i32 = 50 << 20;
+
+/// `read_reply` follows this version's layout.
+impl Call for FetchRequest {
+    const VERSION: i16 = 12;
+}
+
+pub struct Log {
+    pub records: u64,
+    /// For each reader, the requests that took its partitions from start to end.
+    requests: Vec<Vec<Vec<u8>>>,
+}
+
+/// One partition's part of a reply.
+struct Part {
+    partition: i32,
+    high_watermark: i64,
+    /// The offsets of its whole batches, which have no gaps. `None` when there is no whole batch.
+    offsets: Option<Range<i64>>,
+}
+
+/// Reads every partition from offset 0 to its high watermark, dealt out among `readers`.
+pub fn read_back(broker: SocketAddr, topic: &Topic, readers: usize) -> Result<Log> {
+    let (mut socket, mut skimmer, mut tally) = (connect(broker)?, Skimmer::new(), Tally::default());
+    let mut requests = vec![Vec::new(); readers];
+    for (reader, requests) in requests.iter_mut().enumerate() {
+        let mut unread = Vec::from_iter((0..topic.partitions).skip(reader).step_by(readers).map(|index| (index, 0)));
+        while !unread.is_empty() {
+            let request = frame(&request(topic, &unread))?;
+            socket.write_all(&request)?;
+            requests.push(request);
+            let before = unread.clone();
+            for part in read_reply(skimmer.next_frame(&socket)?, &mut tally)? {
+                advance(&mut unread, part)?;
+            }
+            if unread == before {
+                return Err("a Fetch from below the high watermark returned no records".into());
+            }
+        }
+    }
+    Ok(Log { records: tally.records, requests })
+}
+
+/// Moves a partition's next offset past `part`, and drops the partition once it is read to the end.
+fn advance(unread: &mut Vec<(i32, i64)>, part: Part) -> Result<()> {
+    let position = unread.iter().position(|&(partition, _)| partition == part.partition);
+    let position = position.ok_or("a Fetch was answered for a partition that it did not name")?;
+    let next_offset = &mut unread[position].1;
+    if let Some(offsets) = part.offsets {
+        if offsets.start != *next_offset {
+            return Err(format!("a Fetch from offset {next_offset} began at {}", offsets.start).into());
+        }
+        *next_offset = offsets.end;
+    }
+    if *next_offset >= part.high_watermark {
+        unread.remove(position);
+    }
+    Ok(())
+}
+
+pub fn flood(broker: SocketAddr, log: &Log, limit: Limit, meter: Meter) -> Result<Measurement> {
+    let streams = log.requests.iter().map(|frames| Stream::open(broker, frames, 0, Skimmer::new()));
+    replay(streams.collect::<Result<_>>()?, limit, meter)
+}
+
+/// Blocks for one whole reply. That never idles the broker, which still has this one to send.
+impl Receiver for Skimmer {
+    fn receive(&mut self, socket: &TcpStream, tally: &mut Tally) -> Result<()> {
+        read_reply(self.next_frame(socket)?, tally).map(drop)
+    }
+}
+
+fn request(topic: &Topic, next_offsets: &[(i32, i64)]) -> FetchRequest {
+    let partitions = next_offsets.iter().map(|&(partition, offset)| {
+        FetchPartition::default()
+            .with_partition(partition)
+            .with_fetch_offset(offset)
+            .with_partition_max_bytes(PARTITION_MAX_BYTES)
+    });
+    let topic = FetchTopic::default().with_topic(topic.wire_name()).with_partitions(partitions.collect());
+    FetchRequest::default().with_max_bytes(REPLY_MAX_BYTES).with_topics(vec![topic])
+}
+
+fn read_reply(mut frame: Frame, tally: &mut Tally) -> Result<Vec<Part>> {
+    frame.skip(4)?; // Correlation id.
+    frame.skip_tagged_fields()?;
+    frame.skip(4)?; // Throttle time.
+    check("Fetch", i16::from_be_bytes(frame.take()?))?;
+    frame.skip(4)?; // Session id.
+    let mut parts = Vec::new();
+    for _ in 0..frame.length()? {
+        let name_bytes = frame.length()?;
+        frame.skip(name_bytes)?;
+        for _ in 0..frame.length()? {
+            let partition = i32::from_be_bytes(frame.take()?);
+            check("Fetch", i16::from_be_bytes(frame.take()?))?;
+            let high_watermark = i64::from_be_bytes(frame.take()?);
+            frame.skip(8 + 8)?; // Last stable offset and log start offset.
+            for _aborted_transaction in 0..frame.length()? {
+                frame.skip(8 + 8)?;
+                frame.skip_tagged_fields()?;
+            }
+            frame.skip(4)?; // Preferred replica.
+            parts.push(Part { partition, high_watermark, offsets: read_batches(&mut frame, tally)? });
+            frame.skip_tagged_fields()?;
+        }
+        frame.skip_tagged_fields()?;
+    }
+    frame.finish()?;
+    tally.requests += 1;
+    Ok(parts)
+}
+
+/// A batch cut off by the size limit is of no use to a consumer, so it counts for nothing.
+fn read_batches(frame: &mut Frame, tally: &mut Tally) -> Result<Option<Range<i64>>> {
+    let mut left_bytes = frame.length()?;
+    let mut offsets: Option<Range<i64>> = None;
+    while left_bytes >= HEADER_BYTES {
+        let header = frame.take::<HEADER_BYTES>()?;
+        left_bytes -= HEADER_BYTES;
+        let mut prefix = &header[..PREFIX_BYTES];
+        let (base_offset, batch_bytes) = (prefix.get_i64(), PREFIX_BYTES + prefix.get_u32() as usize);
+        let records = (&header[HEADER_BYTES - 4..]).get_u32();
+        let body_bytes = batch_bytes.checked_sub(HEADER_BYTES).ok_or("a batch is shorter than its header")?;
+        if body_bytes > left_bytes {
+            break;
+        }
+        frame.skip(body_bytes)?;
+        left_bytes -= body_bytes;
+
+        let offsets = offsets.get_or_insert(base_offset..base_offset);
+        if base_offset != offsets.end {
+            return Err(format!("the batch at offset {base_offset} should be at {}", offsets.end).into());
+        }
+        offsets.end = offsets.end.saturating_add(records.into());
+        tally.records += u64::from(records);
+        tally.bytes += batch_bytes as u64;
+    }
+    frame.skip(left_bytes)?;
+    Ok(offsets)
+}

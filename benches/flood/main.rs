@@ -1,0 +1,166 @@
+//! A load generator that finds a broker's own ceiling.
+//!
+//! It replays ready-made requests from one thread, so that one core of client outruns one core of
+//! broker. It speaks only the Kafka protocol and treats every broker alike. Every command stops by
+//! itself, fails on any error code, and prints one line of JSON. `scripts/compare` drives it.
+
+mod batch;
+mod connection;
+mod fetch;
+mod measure;
+mod produce;
+mod replay;
+mod skim;
+mod topic;
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use serde_json::{Value, json};
+
+use measure::Meter;
+use produce::Shape;
+use replay::Limit;
+use topic::Topic;
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+type Result<T> = std::result::Result<T, Error>;
+
+const MIB: u64 = 1 << 20;
+
+/// How much the fetch flood writes, to read it over and over. Far more than any CPU cache holds.
+const FETCHED_LOG_BYTES: u64 = 512 * MIB;
+
+#[derive(Parser)]
+#[command(about = "Floods a one-node Kafka cluster with ready-made requests")]
+struct Options {
+    /// The broker's address.
+    #[arg(long, global = true, default_value = "127.0.0.1:9092")]
+    bootstrap: SocketAddr,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Creates a topic, floods it, checks that it holds what was acknowledged, and deletes it.
+    Run(Run),
+    /// Reads a topic from offset 0 to its end, and counts the records.
+    Count(Topic),
+    /// Retries until every partition has acknowledged a write. The broker need not be up yet.
+    WriteEach {
+        #[command(flatten)]
+        topic: Topic,
+        /// Create the topic first.
+        #[arg(long)]
+        create: bool,
+    },
+}
+
+#[derive(Args)]
+struct Run {
+    flood: Flood,
+    /// Stop sending after this long.
+    #[arg(long, default_value_t = 3.0)]
+    seconds: f64,
+    /// Stop sending after writing this much.
+    #[arg(long, default_value_t = 2048)]
+    max_mib: u32,
+    /// Also report this process's CPU time during the flood.
+    #[arg(long)]
+    broker_pid: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Flood {
+    OneBatch,
+    TwelveBatches,
+    LargeBatches,
+    SmallRecords,
+    Unbatched,
+    ManyPartitions,
+    Fetch,
+}
+
+impl Flood {
+    fn shape(self) -> Shape {
+        let (partitions, connections, batches_per_request, records_per_batch, value_bytes) = match self {
+            Self::OneBatch => (12, 4, 1, 15, 1024),
+            Self::TwelveBatches => (12, 4, 12, 15, 1024),
+            Self::LargeBatches | Self::Fetch => (12, 4, 4, 120, 1024),
+            Self::SmallRecords => (12, 4, 4, 140, 100),
+            Self::Unbatched => (12, 50, 1, 1, 100),
+            Self::ManyPartitions => (288, 50, 32, 1, 1024),
+        };
+        Shape { partitions, connections, batches_per_request, records_per_batch, value_bytes }
+    }
+}
+
+fn main() -> ExitCode {
+    match execute(Options::parse()) {
+        Ok(report) => {
+            println!("{report}");
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(Options { bootstrap, command }: Options) -> Result<Value> {
+    match command {
+        Command::Run(run) => {
+            let topic = Topic::with_random_name(run.flood.shape().partitions);
+            // Only `write-each` waits for a broker to start.
+            connection::connect(bootstrap)?;
+            topic.write_each(bootstrap, true)?;
+            let report = flood(bootstrap, &topic, &run);
+            let deleted = topic.delete(bootstrap);
+            report.and_then(|report| deleted.map(|()| report))
+        }
+        Command::Count(topic) => Ok(json!({ "records": fetch::read_back(bootstrap, &topic, 1)?.records })),
+        Command::WriteEach { topic, create } => {
+            // The caller launches the broker, so it needs times on a clock that both can read.
+            let started_at_s = unix_seconds()?;
+            let lowest_offset = topic.write_each(bootstrap, create)?;
+            Ok(json!({
+                "started_at_s": started_at_s,
+                "finished_at_s": unix_seconds()?,
+                "lowest_offset": lowest_offset,
+            }))
+        }
+    }
+}
+
+/// Floods a topic in which each partition holds one record.
+fn flood(broker: SocketAddr, topic: &Topic, run: &Run) -> Result<Value> {
+    let shape = run.flood.shape();
+    let duration = Duration::try_from_secs_f64(run.seconds)?;
+    let bytes = u64::from(run.max_mib) * MIB;
+    let meter = Meter { broker_pid: run.broker_pid };
+    let limit = match run.flood {
+        Flood::Fetch => Limit { duration: connection::PATIENCE, bytes: bytes.min(FETCHED_LOG_BYTES) },
+        _ => Limit { duration, bytes },
+    };
+    let written = produce::flood(broker, topic, shape, limit, meter)?;
+
+    let log = fetch::read_back(broker, topic, shape.connections)?;
+    let acknowledged = written.tally.records + topic.partitions as u64;
+    if log.records != acknowledged {
+        return Err(format!("{acknowledged} records were acknowledged, but {} were read back", log.records).into());
+    }
+    if run.flood != Flood::Fetch {
+        return Ok(written.to_json());
+    }
+    // Writing the log back to disk is no part of the cost of reading it.
+    rustix::fs::sync();
+    Ok(fetch::flood(broker, &log, Limit { duration, bytes: u64::MAX }, meter)?.to_json())
+}
+
+fn unix_seconds() -> Result<f64> {
+    Ok(SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64())
+}

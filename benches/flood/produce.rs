@@ -1,0 +1,66 @@
+//! The produce floods, all with `acks=all`.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::produce_response::PartitionProduceResponse;
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+
+use crate::connection::{Call, PATIENCE_MS, check, decode, frame};
+use crate::measure::{Measurement, Meter, Tally};
+use crate::replay::{Limit, SmallReplies, Stream, replay};
+use crate::topic::Topic;
+use crate::{Result, batch};
+
+impl Call for ProduceRequest {
+    const VERSION: i16 = 12;
+}
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub partitions: i32,
+    pub connections: usize,
+    /// Each goes to another partition.
+    pub batches_per_request: usize,
+    pub records_per_batch: i32,
+    pub value_bytes: usize,
+}
+
+/// Every connection walks all the partitions in turn, each from another starting point.
+pub fn flood(broker: SocketAddr, topic: &Topic, shape: Shape, limit: Limit, meter: Meter) -> Result<Measurement> {
+    let batch = batch::build(shape.records_per_batch, shape.value_bytes);
+    let frames = Vec::from_iter(0..shape.partitions)
+        .chunks_exact(shape.batches_per_request)
+        .map(|partitions| frame(&request(topic, partitions, &batch)))
+        .collect::<Result<Vec<_>>>()?;
+    let count = |reply: &[u8], tally: &mut Tally| {
+        for answer in answers(&decode::<ProduceRequest>(reply)?, shape.batches_per_request)? {
+            check("Produce", answer.error_code)?;
+        }
+        tally.records += shape.batches_per_request as u64 * shape.records_per_batch as u64;
+        tally.bytes += (shape.batches_per_request * batch.len()) as u64;
+        Ok(())
+    };
+    let streams = (0..shape.connections)
+        .map(|index| Stream::open(broker, &frames, index * frames.len() / shape.connections, SmallReplies::new(count)))
+        .collect::<Result<_>>()?;
+    replay(streams, limit, meter)
+}
+
+/// Writes `batch` to each of `partitions`.
+pub fn request(topic: &Topic, partitions: &[i32], batch: &Bytes) -> ProduceRequest {
+    let partitions = partitions
+        .iter()
+        .map(|&index| PartitionProduceData::default().with_index(index).with_records(Some(batch.clone())));
+    let topic = TopicProduceData::default().with_name(topic.wire_name()).with_partition_data(partitions.collect());
+    ProduceRequest::default().with_acks(-1).with_timeout_ms(PATIENCE_MS).with_topic_data(vec![topic])
+}
+
+/// The answer for each batch of a request that carried `batches`.
+pub fn answers(response: &ProduceResponse, batches: usize) -> Result<&[PartitionProduceResponse]> {
+    match response.responses.as_slice() {
+        [topic] if topic.partition_responses.len() == batches => Ok(&topic.partition_responses),
+        _ => Err(format!("a Produce of {batches} batches did not get one answer for each").into()),
+    }
+}

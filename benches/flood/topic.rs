@@ -1,0 +1,120 @@
+//! Creating a topic, getting a first write into each partition, and deleting it.
+
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest, TopicName};
+
+use crate::connection::{Call, PATIENCE, PATIENCE_MS, call, check, connect};
+use crate::{Error, Result, batch, produce};
+
+const MAX_PARTITIONS: i64 = 1_000_000;
+const PARTITIONS_PER_WRITE: usize = 500;
+const FIRST_VALUE_BYTES: usize = 100;
+const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
+
+impl Call for CreateTopicsRequest {
+    const VERSION: i16 = 7;
+}
+
+impl Call for DeleteTopicsRequest {
+    const VERSION: i16 = 5;
+}
+
+#[derive(Args)]
+pub struct Topic {
+    #[arg(long = "topic")]
+    pub name: String,
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(i32).range(1..=MAX_PARTITIONS))]
+    pub partitions: i32,
+}
+
+impl Topic {
+    pub fn with_random_name(partitions: i32) -> Self {
+        Self { name: format!("flood-{:08x}", fastrand::u32(..)), partitions }
+    }
+
+    pub fn wire_name(&self) -> TopicName {
+        TopicName(self.name.clone().into())
+    }
+
+    /// Writes one record to every partition, waiting out refused connections and partitions that
+    /// are not ready. Returns the lowest offset that a record was given.
+    pub fn write_each(&self, broker: SocketAddr, create: bool) -> Result<i64> {
+        let retries = Retries { started: Instant::now() };
+        let socket = loop {
+            match connect(broker) {
+                Ok(socket) => break socket,
+                Err(error) => retries.pause(error)?,
+            }
+        };
+        while create && !retries.succeeded("CreateTopics", self.create(&socket)?)? {}
+
+        let batch = batch::build(1, FIRST_VALUE_BYTES);
+        let mut waiting = Vec::from_iter(0..self.partitions);
+        let mut lowest_offset = i64::MAX;
+        while !waiting.is_empty() {
+            let partitions = waiting.split_off(waiting.len().saturating_sub(PARTITIONS_PER_WRITE));
+            let response = call(&socket, &produce::request(self, &partitions, &batch))?;
+            let mut error_code = 0;
+            for answer in produce::answers(&response, partitions.len())? {
+                if answer.error_code == 0 {
+                    lowest_offset = lowest_offset.min(answer.base_offset);
+                } else {
+                    waiting.push(answer.index);
+                    error_code = answer.error_code;
+                }
+            }
+            retries.succeeded("Produce", error_code)?;
+        }
+        Ok(lowest_offset)
+    }
+
+    /// Returns the error code.
+    fn create(&self, socket: &TcpStream) -> Result<i16> {
+        let topic = CreatableTopic::default()
+            .with_name(self.wire_name())
+            .with_num_partitions(self.partitions)
+            .with_replication_factor(1);
+        let request = CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(PATIENCE_MS);
+        Ok(call(socket, &request)?.topics.first().ok_or("CreateTopics was answered for no topic")?.error_code)
+    }
+
+    pub fn delete(&self, broker: SocketAddr) -> Result<()> {
+        let request =
+            DeleteTopicsRequest::default().with_topic_names(vec![self.wire_name()]).with_timeout_ms(PATIENCE_MS);
+        call(&connect(broker)?, &request)?
+            .responses
+            .iter()
+            .try_for_each(|topic| check("DeleteTopics", topic.error_code))
+    }
+}
+
+/// Pauses for a hundredth of the time waited so far. That adds at most 1% to a measured time, and
+/// takes little CPU from a broker that is slow to start.
+struct Retries {
+    started: Instant,
+}
+
+impl Retries {
+    fn pause(&self, cause: Error) -> Result<()> {
+        let waited = self.started.elapsed();
+        if waited > PATIENCE {
+            return Err(format!("gave up after {PATIENCE:?}: {cause}").into());
+        }
+        std::thread::sleep((waited / 100).max(SHORTEST_PAUSE));
+        Ok(())
+    }
+
+    /// Pauses after an error that may pass, and fails on any other.
+    fn succeeded(&self, request_name: &str, error_code: i16) -> Result<bool> {
+        let may_pass = ResponseError::try_from_code(error_code).is_some_and(|error| error.is_retriable());
+        match check(request_name, error_code) {
+            Err(cause) if may_pass => self.pause(cause).map(|()| false),
+            result => result.map(|()| true),
+        }
+    }
+}
