@@ -1,0 +1,4 @@
+//! The rules of one partition's replica, as state machines with no clock and no I/O.
+
+pub mod epochs;
+pub mod producers;

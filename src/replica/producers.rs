@@ -1,0 +1,251 @@
+//! What one partition remembers of its idempotent producers.
+//!
+//! It tells a retry from a new batch, and refuses gaps and stale epochs, by Apache's rules.
+//!
+//! - A retry is recognised by its sequence numbers alone, among the producer's last five batches.
+//! - An unknown producer may start at any sequence: its state may have expired, and it cannot know.
+//! - Checking and recording a known producer's batch allocates nothing.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use kafka_protocol::ResponseError;
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::ApiError;
+use crate::record::BatchHeader;
+use crate::types::{Offset, ProducerId};
+
+/// The most producers that a partition remembers, at about 250 bytes each. Beyond it the quietest are forgotten early.
+pub const PRODUCERS_MAX: usize = 65_536;
+/// How many are forgotten at once, so that finding them costs little per new producer.
+const EVICTED_AT_ONCE: usize = PRODUCERS_MAX / 16;
+/// A producer has at most this many batches in flight.
+const BATCHES_KEPT: usize = 5;
+
+/// What to do with a batch that is in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    New,
+    /// The log already holds it, here.
+    Duplicate {
+        base_offset: Offset,
+        last_offset: Offset,
+        max_timestamp: i64,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Producers {
+    /// A tree, because clients choose the keys and a cheap hash could be flooded.
+    known: BTreeMap<ProducerId, Producer>,
+}
+
+/// [`Producers`] as a snapshot holds them.
+///
+/// A variant never changes, so neither may the fields of the types in it. More state, such as open transactions, is a
+/// new variant at the end.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum StoredProducers {
+    V1(Vec<(ProducerId, Producer)>),
+}
+
+/// One producer's epoch and latest batches.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Producer {
+    epoch: i16,
+    /// By the broker's clock, so that replaying old records does not expire a live producer.
+    last_seen_ms: i64,
+    /// Oldest first.
+    batches: VecDeque<Appended>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Appended {
+    base_sequence: i32,
+    last_sequence: i32,
+    base_offset: Offset,
+    last_offset: Offset,
+    max_timestamp: i64,
+}
+
+impl Producers {
+    /// Judges a batch from a client. It changes nothing, so a batch that is refused later leaves no trace.
+    pub fn check(&self, header: &BatchHeader) -> Result<Admission, ApiError> {
+        let Some((id, producer)) = header.producer_id().and_then(|id| self.known.get_key_value(&id)) else {
+            return Ok(Admission::New);
+        };
+        let (epoch, sequence) = (header.producer_epoch(), header.base_sequence());
+        if epoch < producer.epoch {
+            let message = format!("producer {id} sent epoch {epoch}, but has already written with {}", producer.epoch);
+            return Err(ApiError::new(ResponseError::InvalidProducerEpoch, message));
+        }
+
+        let mut expected = 0;
+        if epoch == producer.epoch {
+            let is_same =
+                |sent: &&Appended| (sent.base_sequence, sent.last_sequence) == (sequence, header.last_sequence());
+            if let Some(&Appended { base_offset, last_offset, max_timestamp, .. }) =
+                producer.batches.iter().find(is_same)
+            {
+                return Ok(Admission::Duplicate { base_offset, last_offset, max_timestamp });
+            }
+            expected = producer.batches.back().map_or(0, |last| last.last_sequence.checked_add(1).unwrap_or(0));
+        }
+        if sequence != expected {
+            let message = format!("producer {id} sent sequence {sequence} in epoch {epoch}, but {expected} is next");
+            return Err(ApiError::new(ResponseError::OutOfOrderSequenceNumber, message));
+        }
+        Ok(Admission::New)
+    }
+
+    /// Notes a batch that was appended at `base_offset`, live or on replay.
+    pub fn record(&mut self, header: &BatchHeader, base_offset: Offset, now_wall_ms: i64) {
+        let Some(id) = header.producer_id() else { return };
+        let epoch = header.producer_epoch();
+        let producer = self.known.entry(id).or_insert_with(|| Producer {
+            epoch,
+            last_seen_ms: now_wall_ms,
+            batches: VecDeque::new(),
+        });
+        producer.last_seen_ms = now_wall_ms;
+        if producer.epoch != epoch {
+            producer.epoch = epoch;
+            producer.batches.clear();
+        }
+        // A transaction marker may raise the epoch, but takes no sequence number.
+        if !header.is_control() {
+            if producer.batches.len() == BATCHES_KEPT {
+                producer.batches.pop_front();
+            }
+            producer.batches.reserve_exact(BATCHES_KEPT - producer.batches.len());
+            producer.batches.push_back(Appended {
+                base_sequence: header.base_sequence(),
+                last_sequence: header.last_sequence(),
+                base_offset,
+                last_offset: base_offset + header.last_offset_delta().into(),
+                max_timestamp: header.max_timestamp(),
+            });
+        }
+        if self.known.len() > PRODUCERS_MAX {
+            self.evict_quietest();
+        }
+    }
+
+    /// Forgets the producers that have written nothing for `expiration_ms` (`producer.id.expiration.ms`).
+    pub fn expire(&mut self, now_wall_ms: i64, expiration_ms: i64) {
+        self.known.retain(|_, producer| now_wall_ms.saturating_sub(producer.last_seen_ms) < expiration_ms);
+    }
+
+    /// Goes by offsets, not by the clock, so that a replay forgets the same producers.
+    fn evict_quietest(&mut self) {
+        let last_offset = |producer: &Producer| producer.batches.back().map(|last| last.last_offset);
+        let mut ranked: Vec<_> = self.known.iter().map(|(id, producer)| (last_offset(producer), *id)).collect();
+        for (_, id) in ranked.select_nth_unstable(EVICTED_AT_ONCE).0 {
+            self.known.remove(id);
+        }
+    }
+
+    pub fn to_stored(&self) -> StoredProducers {
+        StoredProducers::V1(self.known.iter().map(|(id, producer)| (*id, producer.clone())).collect())
+    }
+
+    pub fn from_stored(StoredProducers::V1(known): StoredProducers) -> Self {
+        Self { known: known.into_iter().collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{BatchBuilder, Codec};
+
+    const OUT_OF_ORDER: Result<i64, ResponseError> = Err(ResponseError::OutOfOrderSequenceNumber);
+
+    #[derive(Default)]
+    struct TestPartition {
+        producers: Producers,
+        end: Offset,
+        now_ms: i64,
+    }
+
+    impl TestPartition {
+        /// Gives the base offset that the producer is told.
+        fn send(&mut self, id: i64, epoch: i16, sequence: i32, records: i64) -> Result<i64, ResponseError> {
+            let mut builder = BatchBuilder::new(Codec::None).producer(ProducerId(id), epoch, sequence);
+            (0..records).for_each(|_| builder.push(0, None, None, &[]));
+            let header = BatchHeader::parse(&builder.finish()).unwrap();
+            match self.producers.check(&header).map_err(|error| error.kind)? {
+                Admission::Duplicate { base_offset, .. } => Ok(base_offset.0),
+                Admission::New => {
+                    self.producers.record(&header, self.end, self.now_ms);
+                    self.end = self.end + records;
+                    Ok(self.end.0 - records)
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_retry_of_one_of_the_last_five_batches_gets_its_first_offset() {
+        let mut partition = TestPartition::default();
+        let mut send_seven = || (0..7).map(|batch| partition.send(1, 0, 2 * batch, 2)).collect::<Vec<_>>();
+        let first = send_seven();
+        let retried = send_seven();
+        assert_eq!(retried[..2], [OUT_OF_ORDER; 2]);
+        assert_eq!(retried[2..], first[2..]);
+        assert_eq!(partition.end, Offset(14));
+    }
+
+    #[test]
+    fn a_gap_or_a_partial_overlap_is_out_of_order() {
+        let mut partition = TestPartition::default();
+        partition.send(1, 0, 0, 4).unwrap();
+        for (sequence, records) in [(5, 1), (0, 3), (0, 5), (1, 3), (3, 2)] {
+            assert_eq!(partition.send(1, 0, sequence, records), OUT_OF_ORDER);
+        }
+        assert_eq!(partition.send(1, 0, 4, 1), Ok(4));
+    }
+
+    #[test]
+    fn a_higher_epoch_starts_at_zero_and_fences_the_lower() {
+        let mut partition = TestPartition::default();
+        partition.send(1, 0, 0, 2).unwrap();
+        assert_eq!(partition.send(1, 3, 2, 1), OUT_OF_ORDER);
+        assert_eq!(partition.send(1, 3, 0, 2), Ok(2));
+        assert_eq!(partition.send(1, 0, 0, 2), Err(ResponseError::InvalidProducerEpoch));
+    }
+
+    #[test]
+    fn sequences_wrap_between_and_inside_batches() {
+        for (records, following) in [(2, 0), (5, 3)] {
+            let mut partition = TestPartition::default();
+            assert_eq!(partition.send(1, 0, i32::MAX - 1, records), Ok(0));
+            assert_eq!(partition.send(1, 0, following + 1, 1), OUT_OF_ORDER);
+            assert_eq!(partition.send(1, 0, following, 1), Ok(records));
+        }
+    }
+
+    #[test]
+    fn an_expired_producer_may_resume_at_any_sequence() {
+        let mut partition = TestPartition::default();
+        partition.send(1, 0, 0, 1).unwrap();
+        partition.now_ms = 1;
+        partition.send(2, 0, 0, 1).unwrap();
+        partition.producers.expire(100, 100);
+        assert_eq!(partition.send(1, 0, 50, 1), Ok(2));
+        assert_eq!(partition.send(2, 0, 50, 1), OUT_OF_ORDER);
+    }
+
+    #[test]
+    fn beyond_the_cap_the_quietest_producers_are_forgotten() {
+        let mut partition = TestPartition::default();
+        for id in 0..PRODUCERS_MAX as i64 {
+            partition.send(id, 0, 0, 1).unwrap();
+        }
+        partition.send(0, 0, 1, 1).unwrap();
+        partition.send(i64::MAX, 0, 0, 1).unwrap();
+        assert!(partition.producers.known.len() <= PRODUCERS_MAX);
+        assert_eq!(partition.send(0, 0, 50, 1), OUT_OF_ORDER);
+        assert!(partition.send(1, 0, 50, 1).is_ok());
+    }
+}
