@@ -3,6 +3,8 @@
 //! `docs/architecture.md` explains how the modules fit together.
 
 pub mod config;
+pub mod log;
 pub mod protocol;
 pub mod record;
+pub mod replica;
 pub mod types;

@@ -1,0 +1,61 @@
+//! What a log folder remembers about its partitions, and whether the broker stopped cleanly.
+//!
+//! - The checkpoint is replaced atomically and durably: after a crash it is the old one or the new one.
+//! - The clean-stop marker exists only while nothing has been written since everything was synced.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+use super::envelope::Envelope;
+use super::folder::Folder;
+use super::names;
+use crate::types::{Offset, PartitionId};
+
+const CHECKPOINT: Envelope = Envelope { magic: *b"RWCP", version: 1 };
+const CLEAN_STOP: Envelope = Envelope { magic: *b"RWCS", version: 1 };
+
+pub type Checkpoint = BTreeMap<PartitionId, CheckpointEntry>;
+
+/// One partition's entry. Its fields are the stored format.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CheckpointEntry {
+    /// Everything below this offset has been synced.
+    pub recovery_point: Offset,
+    pub start_offset: Offset,
+    pub high_watermark: Offset,
+}
+
+/// Replaces the folder's checkpoint. Of two calls that overlap either may win, so the caller orders them.
+pub fn store(folder: &Folder, checkpoint: &Checkpoint) -> io::Result<()> {
+    let bytes = CHECKPOINT.encode(checkpoint);
+    let _writing = folder.lock_checkpoint();
+    folder.directory.replace(names::CHECKPOINT, &bytes)
+}
+
+/// Reads the folder's checkpoint. A missing or damaged one is empty, which makes recovery verify everything.
+pub fn load(folder: &Folder) -> io::Result<Checkpoint> {
+    let Some(bytes) = folder.directory.read(names::CHECKPOINT)? else { return Ok(Checkpoint::new()) };
+    Ok(CHECKPOINT.decode(&bytes)?.unwrap_or_else(|| {
+        tracing::error!(
+            "{} is damaged: each log now starts at its oldest segment, so records removed by DeleteRecords may reappear",
+            folder.path.join(names::CHECKPOINT).display()
+        );
+        Checkpoint::new()
+    }))
+}
+
+/// Records that everything in the folder is synced and checkpointed. Nothing may be written afterwards.
+pub fn mark_clean(folder: &Folder) -> io::Result<()> {
+    folder.directory.replace(names::CLEAN_STOP, &CLEAN_STOP.encode(&()))
+}
+
+/// Says whether the last stop was clean, and durably removes the marker so that it cannot vouch for later writes.
+pub fn take_clean_marker(folder: &Folder) -> io::Result<bool> {
+    let Some(bytes) = folder.directory.read(names::CLEAN_STOP)? else { return Ok(false) };
+    let is_sound = CLEAN_STOP.decode::<()>(&bytes)?.is_some();
+    folder.directory.remove(names::CLEAN_STOP)?;
+    folder.directory.sync()?;
+    Ok(is_sound)
+}

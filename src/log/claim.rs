@@ -1,0 +1,241 @@
+//! Claims the configured log folders at start.
+//!
+//! - Every folder is inspected before any is changed, so a refusal leaves all of them as they were.
+//! - The lock is an `flock` on the directory itself: it needs no file, and the kernel drops it when the process dies.
+//! - Each folder is stamped atomically. After a crash half-way, the rest take their cluster id from those that were.
+
+use std::io;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::FlockOperation;
+use rustix::io::Errno;
+
+use super::directory::{Directory, if_present};
+use super::folder::Folder;
+use super::identity::{FORMAT_VERSION, Identity, Unreadable};
+use super::names;
+use crate::config::IoMode;
+use crate::types::{DirectoryId, NodeId};
+
+/// This node's folders, locked.
+#[derive(Debug)]
+pub struct Folders {
+    pub cluster_id: String,
+    /// In the order of `log.dirs`.
+    pub data: Vec<Arc<Folder>>,
+    /// One of `data`, unless `metadata.log.dir` names another folder.
+    pub metadata: Arc<Folder>,
+}
+
+/// Why the broker cannot use a folder, and what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[error("log folder {}: {problem}", path.display())]
+pub struct FolderError {
+    pub path: PathBuf,
+    pub problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("{0}\n  try: make it a directory that this user may write to, or set log.dirs to one")]
+    Io(#[from] io::Error),
+    #[error("it is locked by another process\n  try: stop the broker that uses it, or set log.dirs to another folder")]
+    Locked,
+    #[error(
+        "it holds Apache Kafka's data (meta.properties), which Ringway cannot take over and has not touched\n  \
+         try: set log.dirs to an empty folder"
+    )]
+    Apache,
+    #[error(
+        "it holds {0:?} but no {identity}, so it is not Ringway's and has not been touched\n  \
+         try: set log.dirs to an empty folder",
+        identity = names::IDENTITY
+    )]
+    Foreign(String),
+    #[error("its {} is damaged\n  try: restore that file, or set log.dirs to an empty folder", names::IDENTITY)]
+    DamagedIdentity,
+    #[error(
+        "it has format version {0}, and this Ringway reads up to {FORMAT_VERSION}\n  \
+         try: run the newer Ringway that wrote it"
+    )]
+    NewerFormat(u32),
+    #[error(
+        "it belongs to node {found}, but node.id is {expected}\n  \
+         try: set node.id={found}, or set log.dirs to another folder"
+    )]
+    OtherNode { found: NodeId, expected: NodeId },
+    #[error(
+        "it belongs to cluster {found}, but {named_by} names cluster {expected}\n  \
+         try: give CLUSTER_ID and log.dirs values that belong to one cluster"
+    )]
+    OtherCluster { found: String, expected: String, named_by: String },
+    #[error("it is {}, or one lies inside the other\n  try: name separate folders in log.dirs, each once", .0.display())]
+    Overlaps(PathBuf),
+    #[error("it is a copy of {}: their directory ids are equal\n  try: remove one of them from log.dirs", .0.display())]
+    Copy(PathBuf),
+    #[error(
+        "it holds the cluster's metadata, but the settings look for that in {}\n  \
+         try: set metadata.log.dir to this folder",
+        .0.display()
+    )]
+    MetadataElsewhere(PathBuf),
+}
+
+/// A folder that exists and is locked.
+struct Inspected {
+    directory: Directory,
+    identity: Option<Identity>,
+    holds_metadata: bool,
+}
+
+/// Locks the folders, creating and stamping those that are new. Without `cluster_id`, a first start draws one.
+pub fn open_folders(
+    log_dirs: &[PathBuf],
+    metadata_dir: &Path,
+    node_id: NodeId,
+    cluster_id: Option<&str>,
+    io_mode: IoMode,
+) -> Result<Folders, FolderError> {
+    let (paths, metadata_slot) = distinct_paths(log_dirs, metadata_dir)?;
+    let found = paths.iter().map(|path| inspect(path).map_err(at(path))).collect::<Result<Vec<_>, _>>()?;
+    let cluster_id = agree_on_cluster(&paths, &found, node_id, cluster_id)?;
+
+    // Starting with empty metadata, say after `log.dirs` was reordered, would make a stray of every partition.
+    let holds_metadata = |slot: &usize| found[*slot].as_ref().is_some_and(|folder| folder.holds_metadata);
+    if let Some(slot) = (0..paths.len()).find(holds_metadata).filter(|_| !holds_metadata(&metadata_slot)) {
+        return Err(at(&paths[slot])(Problem::MetadataElsewhere(paths[metadata_slot].clone())));
+    }
+
+    let mut data = Vec::new();
+    for (path, inspected) in paths.iter().zip(found) {
+        let fresh = Identity { cluster_id: cluster_id.clone(), node_id, directory_id: DirectoryId::random() };
+        data.push(Arc::new(claim(path, inspected, &fresh, io_mode).map_err(at(path))?));
+    }
+    let metadata = Arc::clone(&data[metadata_slot]);
+    data.truncate(log_dirs.len());
+    Ok(Folders { cluster_id, data, metadata })
+}
+
+fn at<E: Into<Problem>>(path: &Path) -> impl Fn(E) -> FolderError {
+    move |problem| FolderError { path: path.to_owned(), problem: problem.into() }
+}
+
+/// The data folders, then the metadata folder unless it is one of them; and where in that list it is.
+fn distinct_paths(log_dirs: &[PathBuf], metadata_dir: &Path) -> Result<(Vec<PathBuf>, usize), FolderError> {
+    let mut paths = log_dirs.iter().map(|path| resolve(path).map_err(at(path))).collect::<Result<Vec<_>, _>>()?;
+    let metadata_path = resolve(metadata_dir).map_err(at(metadata_dir))?;
+    let metadata_slot = paths.iter().position(|path| *path == metadata_path).unwrap_or(paths.len());
+    if metadata_slot == paths.len() {
+        paths.push(metadata_path);
+    }
+    for (slot, path) in paths.iter().enumerate() {
+        if let Some(other) = paths[..slot].iter().find(|other| other.starts_with(path) || path.starts_with(other)) {
+            return Err(at(path)(Problem::Overlaps(other.clone())));
+        }
+    }
+    Ok((paths, metadata_slot))
+}
+
+/// Like `canonicalize`, for a path whose last parts may not exist yet.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    if let Some(resolved) = if_present(path.canonicalize())? {
+        return Ok(resolved);
+    }
+    let mut resolved = PathBuf::new();
+    for component in std::path::absolute(path)?.components() {
+        if component == Component::ParentDir {
+            resolved.pop();
+        } else {
+            resolved.push(component);
+            resolved = if_present(resolved.canonicalize())?.unwrap_or(resolved);
+        }
+    }
+    Ok(resolved)
+}
+
+fn inspect(path: &Path) -> Result<Option<Inspected>, Problem> {
+    let Some(directory) = if_present(Directory::open(path))? else { return Ok(None) };
+    match rustix::fs::flock(&directory, FlockOperation::NonBlockingLockExclusive) {
+        Err(Errno::WOULDBLOCK) => return Err(Problem::Locked),
+        locked => locked.map_err(io::Error::from)?,
+    }
+    if directory.contains("meta.properties")? {
+        return Err(Problem::Apache);
+    }
+    let identity = match directory.read(names::IDENTITY)?.map(|bytes| Identity::decode(&bytes)) {
+        Some(Ok(identity)) => Some(identity),
+        Some(Err(Unreadable::Damaged)) => return Err(Problem::DamagedIdentity),
+        Some(Err(Unreadable::Newer(version))) => return Err(Problem::NewerFormat(version)),
+        None => {
+            require_empty(&directory)?;
+            None
+        }
+    };
+    let holds_metadata = directory.contains(names::METADATA_FOLDER)?;
+    Ok(Some(Inspected { directory, identity, holds_metadata }))
+}
+
+/// A fresh filesystem has `lost+found`, and volume managers leave hidden files.
+fn require_empty(directory: &Directory) -> Result<(), Problem> {
+    let mut foreign = None;
+    directory.list(|name| {
+        if foreign.is_none() && !name.starts_with('.') && name != "lost+found" {
+            foreign = Some(name.to_owned());
+        }
+    })?;
+    foreign.map_or(Ok(()), |name| Err(Problem::Foreign(name)))
+}
+
+/// Checks the identities against the settings and each other, and gives the cluster's id.
+fn agree_on_cluster(
+    paths: &[PathBuf],
+    found: &[Option<Inspected>],
+    node_id: NodeId,
+    configured: Option<&str>,
+) -> Result<String, FolderError> {
+    let stamped: Vec<(&PathBuf, &Identity)> =
+        paths.iter().zip(found).filter_map(|(path, found)| Some((path, found.as_ref()?.identity.as_ref()?))).collect();
+    let (expected, named_by) = match (configured, stamped.first()) {
+        (Some(cluster_id), _) => (cluster_id.to_owned(), "CLUSTER_ID".to_owned()),
+        (None, Some((path, identity))) => (identity.cluster_id.clone(), path.display().to_string()),
+        // A cluster id is written like any other id.
+        (None, None) => return Ok(DirectoryId::random().to_string()),
+    };
+    for (slot, (path, identity)) in stamped.iter().enumerate() {
+        if identity.cluster_id != expected {
+            return Err(at(path)(Problem::OtherCluster { found: identity.cluster_id.clone(), expected, named_by }));
+        }
+        if identity.node_id != node_id {
+            return Err(at(path)(Problem::OtherNode { found: identity.node_id, expected: node_id }));
+        }
+        if let Some((original, _)) = stamped[..slot].iter().find(|(_, seen)| seen.directory_id == identity.directory_id)
+        {
+            return Err(at(path)(Problem::Copy(original.to_path_buf())));
+        }
+    }
+    Ok(expected)
+}
+
+fn claim(path: &Path, inspected: Option<Inspected>, fresh: &Identity, io_mode: IoMode) -> Result<Folder, Problem> {
+    let mut created_levels = 0;
+    let Inspected { directory, identity, .. } = match inspected {
+        Some(inspected) => inspected,
+        None => {
+            created_levels = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
+            std::fs::create_dir_all(path)?;
+            // Anything but an empty folder means that another process is starting on the same path.
+            inspect(path)?.filter(|created| created.identity.is_none()).ok_or(Problem::Locked)?
+        }
+    };
+    if identity.is_none() {
+        directory.replace(names::IDENTITY, fresh.encode().as_bytes())?;
+    }
+    for parent in path.ancestors().skip(1).take(created_levels) {
+        Directory::open(parent)?.sync()?;
+    }
+    // Better to refuse now than to go offline at the first produce.
+    let access = rustix::fs::Access::WRITE_OK;
+    rustix::fs::accessat(&directory, ".", access, rustix::fs::AtFlags::EACCESS).map_err(io::Error::from)?;
+    Ok(Folder::new(path.to_owned(), directory, identity.as_ref().unwrap_or(fresh).directory_id, io_mode)?)
+}

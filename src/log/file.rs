@@ -1,0 +1,117 @@
+//! An open segment file, in its folder's I/O mode.
+//!
+//! Any thread may use it. Its methods block, and take any position and length: alignment is handled here.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use bytes::Bytes;
+use rustix::fs::OFlags;
+
+use super::directory::Directory;
+use super::folder::Folder;
+use super::names::FileKind;
+use super::partition_dir::PartitionDir;
+use super::scan::ReadAt;
+use crate::config::IoMode;
+use crate::types::Offset;
+
+#[derive(Debug)]
+pub struct SegmentFile {
+    file: File,
+    /// The folder's block size in direct mode, and otherwise 1.
+    alignment_bytes: usize,
+}
+
+/// What the filesystem knows about a segment.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct FileStatus {
+    /// Includes any preallocated zeros.
+    pub length_bytes: u64,
+    pub modified_ms: i64,
+}
+
+impl SegmentFile {
+    /// Creates an empty segment. It is an error if one exists.
+    pub fn create(dir: &PartitionDir, base_offset: Offset) -> io::Result<Self> {
+        Self::open_in(&dir.folder, &dir.open()?, base_offset, OFlags::CREATE | OFlags::EXCL)
+    }
+
+    /// Opens a segment for reading and writing.
+    pub fn open(dir: &PartitionDir, base_offset: Offset) -> io::Result<Self> {
+        Self::open_in(&dir.folder, &dir.open()?, base_offset, OFlags::empty())
+    }
+
+    pub(super) fn open_in(folder: &Folder, directory: &Directory, base: Offset, flags: OFlags) -> io::Result<Self> {
+        let (mode, alignment_bytes) = match folder.io_mode {
+            IoMode::PageCache => (OFlags::empty(), 1),
+            IoMode::Direct => (OFlags::DIRECT, folder.block_bytes),
+        };
+        let file = directory.open_file(&FileKind::Log.name(base), OFlags::RDWR | mode | flags)?;
+        Ok(Self { file, alignment_bytes })
+    }
+
+    /// Reads `length` bytes, or fewer where the file ends.
+    pub fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
+        let mut buffer = Vec::new();
+        let filled = self.read_into(position, length, &mut buffer)?;
+        Ok(Bytes::from(buffer).slice(filled))
+    }
+
+    /// Like [`read_at`](Self::read_at), into a buffer that is grown as needed. Gives the part that holds the bytes.
+    pub(super) fn read_into(&self, position: u64, length: usize, buffer: &mut Vec<u8>) -> io::Result<Range<usize>> {
+        let alignment = self.alignment_bytes;
+        let lead_bytes = (position % alignment as u64) as usize;
+        let span_bytes = (lead_bytes + length).next_multiple_of(alignment);
+        if buffer.len() < span_bytes + alignment - 1 {
+            *buffer = vec![0; span_bytes + alignment - 1];
+        }
+        let start = buffer.as_ptr().align_offset(alignment);
+        let span = &mut buffer[start..start + span_bytes];
+
+        let mut filled = 0;
+        // A direct read stops short of a block's end only at the end of the file.
+        while filled < span_bytes && filled % alignment == 0 {
+            match self.file.read_at(&mut span[filled..], position - lead_bytes as u64 + filled as u64) {
+                Ok(0) => break,
+                Ok(count) => filled += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(start + lead_bytes.min(filled)..start + filled.min(lead_bytes + length))
+    }
+
+    /// Makes the file's bytes and length durable.
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()
+    }
+
+    pub(super) fn cut(&self, size_bytes: u64) -> io::Result<()> {
+        self.file.set_len(size_bytes)
+    }
+
+    pub(super) fn status(&self) -> io::Result<FileStatus> {
+        let metadata = self.file.metadata()?;
+        let modified_ms = metadata.mtime().saturating_mul(1000).saturating_add(metadata.mtime_nsec() / 1_000_000);
+        Ok(FileStatus { length_bytes: metadata.len(), modified_ms })
+    }
+}
+
+impl AsFd for SegmentFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl ReadAt for SegmentFile {
+    fn read_at(&self, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.alignment_bytes == 1 {
+            return self.file.read_at(buffer, position);
+        }
+        ReadAt::read_at(&self.read_at(position, buffer.len())?[..], 0, buffer)
+    }
+}
