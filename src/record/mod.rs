@@ -4,6 +4,7 @@
 //! - Reading an uncompressed batch allocates nothing.
 
 mod builder;
+mod check;
 mod compress;
 mod error;
 mod header;
@@ -12,6 +13,7 @@ mod records;
 mod varint;
 
 pub use builder::BatchBuilder;
+pub use check::{BatchError, CheckedBatch, Checker, RECORD_ERRORS_MAX};
 pub use error::FormatError;
 pub use header::{
     Batch, BatchHeader, Batches, Codec, HEADER_BYTES, NO_TIMESTAMP, PREFIX_BYTES, assigned_prefix, batches,

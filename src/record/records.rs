@@ -17,6 +17,8 @@ pub struct Record<'a> {
     pub value: Option<&'a [u8]>,
     /// All of the record as it is encoded, length included.
     pub raw: &'a [u8],
+    /// The size of the encoded record, less its length.
+    pub(super) body_bytes: usize,
     /// The encoded key, value and headers, which do not depend on the batch around them.
     pub(super) contents: &'a [u8],
     encoded_headers: &'a [u8],
@@ -26,7 +28,8 @@ impl<'a> Record<'a> {
     #[inline(always)]
     fn read(input: &mut &'a [u8], base_offset: i64, base_timestamp: i64) -> Option<Self> {
         let start = *input;
-        let (_unused_attributes, mut rest) = varint::read_bytes(input)?.split_first()?;
+        let body = varint::read_bytes(input)?;
+        let (_unused_attributes, mut rest) = body.split_first()?;
         let timestamp = base_timestamp.wrapping_add(varint::read_i64(&mut rest)?);
         let offset = Offset(base_offset.wrapping_add(varint::read_i32(&mut rest)?.into()));
         let contents = rest;
@@ -38,7 +41,16 @@ impl<'a> Record<'a> {
             read_header(&mut rest)?;
         }
         let raw = start.get(..start.len() - input.len())?;
-        rest.is_empty().then_some(Self { offset, timestamp, key, value, raw, contents, encoded_headers })
+        rest.is_empty().then_some(Self {
+            offset,
+            timestamp,
+            key,
+            value,
+            raw,
+            body_bytes: body.len(),
+            contents,
+            encoded_headers,
+        })
     }
 
     /// The record's headers, in order.
