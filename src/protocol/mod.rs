@@ -1,5 +1,16 @@
 //! Framing, versions and errors of the Kafka wire protocol.
+//!
+//! A frame here is a request without the four bytes of its size. Bytes from a client reach the
+//! `kafka-protocol` decoders only through [`guard`].
 
 mod error;
+mod frame;
+mod layout;
+mod layouts;
+mod malformed;
+mod walk;
 
 pub use error::ApiError;
+pub use frame::{EncodeError, Guarded, RequestHead, decode, encode_response, guard};
+pub use malformed::Malformed;
+pub use walk::ELEMENT_MAX_BYTES;
