@@ -268,3 +268,22 @@ fn zstd(context: &mut DCtx<'static>, mut input: &[u8], out: &mut [u8]) -> Result
     }
     Ok(filled_bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_buffer_is_kept_after_an_ordinary_batch_and_given_back_after_a_large_one() {
+        let kept_after = |plain_bytes| {
+            let mut inflater = Inflater::new(2 * BUFFER_KEPT_MAX_BYTES);
+            let body = zstd::bulk::compress(&vec![0; plain_bytes], 1).unwrap();
+            assert_eq!(inflater.inflate(Codec::Zstd, &body).unwrap().len(), plain_bytes);
+            assert!(inflater.buffer.capacity() <= inflater.limit_bytes);
+            inflater.shrink();
+            inflater.buffer.capacity()
+        };
+        assert_eq!(kept_after(1000), BUFFER_FIRST_BYTES);
+        assert_eq!(kept_after(BUFFER_KEPT_MAX_BYTES + 1), 0);
+    }
+}

@@ -10,6 +10,8 @@ mod error;
 mod header;
 mod inflate;
 mod records;
+#[cfg(test)]
+mod tests;
 mod varint;
 
 pub use builder::BatchBuilder;
