@@ -8,6 +8,8 @@ mod frame;
 mod layout;
 mod layouts;
 mod malformed;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 pub use error::ApiError;
