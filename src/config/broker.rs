@@ -3,11 +3,16 @@
 //! Every value here has been validated. Apache's sentinels (-1, the largest number) have become `None`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Component, PathBuf};
 use std::sync::Arc;
 
-use super::TopicConfig;
+use indexmap::IndexSet;
+
+use super::{Problem, Problems, Settings, Sources, TopicConfig, listeners, rules, topic};
 use crate::types::NodeId;
+
+/// The highest CPU that an affinity mask can name.
+const CPU_MAX: usize = 1023;
 
 /// One address that the node binds, and the address that clients are told for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,4 +112,210 @@ pub struct BrokerConfig {
 
     /// The settings of a topic that overrides nothing.
     pub topic_defaults: Arc<TopicConfig>,
+    /// Every key as text, with its origin.
+    pub settings: Settings,
+}
+
+impl Default for BrokerConfig {
+    /// The node that starts when nothing is set.
+    fn default() -> Self {
+        Self::from_pairs(&[]).expect("the defaults are valid")
+    }
+}
+
+impl BrokerConfig {
+    /// The node that these settings give as `--set` flags, with no file or environment.
+    pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, Problems> {
+        let overrides = pairs.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        Sources { overrides, ..Sources::default() }.load().map(|loaded| loaded.config)
+    }
+
+    /// Checks what the table cannot, and types the values. `None` when `problems` holds any error.
+    pub(super) fn build(
+        settings: Settings,
+        cluster_id: Option<String>,
+        host_name: &str,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        rules::check(&settings, problems);
+        let listeners = listeners::resolve(&settings, host_name, problems);
+        let log_dirs = problems.keep(log_dirs(&settings));
+        let metadata_log_dir = settings.non_empty("metadata.log.dir");
+        let metadata_log_dir =
+            metadata_log_dir.and_then(|path| problems.keep(folder(&settings, "metadata.log.dir", path)));
+        let cpus = problems.keep(cpus(&settings));
+        let per_ip_overrides = problems.keep(per_ip_overrides(&settings));
+        if !problems.errors.is_empty() {
+            return None;
+        }
+
+        let log_dirs = log_dirs?;
+        let thread_keys = ["num.network.threads", "num.io.threads"];
+        let threads: usize = thread_keys.iter().map(|name| settings.get::<usize>(name)).sum();
+        let buffer_bytes = |name| usize::try_from(settings.get::<i64>(name)).ok().filter(|&size| size > 0);
+        let interval_ms = |name| u64::try_from(settings.get::<i64>(name)).ok().filter(|&ms| ms != i64::MAX as u64);
+        Some(Self {
+            node_id: NodeId(settings.get("node.id")),
+            cluster_id,
+            rack: settings.non_empty("broker.rack").map(str::to_owned),
+            listeners: listeners?,
+            metadata_log_dir: metadata_log_dir.unwrap_or_else(|| log_dirs[0].clone()),
+            log_dirs,
+            shards: settings.optional("ringway.shards"),
+            cpus: cpus.filter(|cpus| !cpus.is_empty()),
+            thread_cap: thread_keys.iter().any(|name| settings.is_set(name)).then_some(threads),
+            io_mode: if settings.text("ringway.log.io.mode") == Some("direct") {
+                IoMode::Direct
+            } else {
+                IoMode::PageCache
+            },
+            memory_bytes: settings.optional("ringway.memory.bytes"),
+            socket_send_buffer_bytes: buffer_bytes("socket.send.buffer.bytes"),
+            socket_receive_buffer_bytes: buffer_bytes("socket.receive.buffer.bytes"),
+            connections_max_idle_ms: interval_ms("connections.max.idle.ms"),
+            log_flush_scheduler_interval_ms: interval_ms("log.flush.scheduler.interval.ms"),
+            max_connections_per_ip_overrides: per_ip_overrides?,
+            fetch_session_slots: settings.get("max.incremental.fetch.session.cache.slots"),
+            metadata_snapshot_threshold_bytes: settings.get("metadata.log.max.record.bytes.between.snapshots"),
+            socket_request_max_bytes: settings.get("socket.request.max.bytes"),
+            socket_listen_backlog_size: settings.get("socket.listen.backlog.size"),
+            queued_max_requests: settings.get("queued.max.requests"),
+            max_connections: settings.get("max.connections"),
+            max_connections_per_ip: settings.get("max.connections.per.ip"),
+            fetch_max_bytes: settings.get("fetch.max.bytes"),
+            auto_create_topics_enable: settings.get("auto.create.topics.enable"),
+            delete_topic_enable: settings.get("delete.topic.enable"),
+            num_partitions: settings.get("num.partitions"),
+            default_replication_factor: settings.get("default.replication.factor"),
+            max_request_partition_size_limit: settings.get("max.request.partition.size.limit"),
+            log_retention_check_interval_ms: settings.get("log.retention.check.interval.ms"),
+            log_initial_task_delay_ms: settings.get("log.initial.task.delay.ms"),
+            log_segment_delete_delay_ms: settings.get("log.segment.delete.delay.ms"),
+            log_flush_offset_checkpoint_interval_ms: settings.get("log.flush.offset.checkpoint.interval.ms"),
+            num_recovery_threads_per_data_dir: settings.get("num.recovery.threads.per.data.dir"),
+            producer_id_expiration_ms: settings.get("producer.id.expiration.ms"),
+            producer_id_expiration_check_interval_ms: settings.get("producer.id.expiration.check.interval.ms"),
+            transaction_max_timeout_ms: settings.get("transaction.max.timeout.ms"),
+            topic_defaults: Arc::new(topic::defaults(&settings)),
+            settings,
+        })
+    }
+}
+
+fn log_dirs(settings: &Settings) -> Result<Vec<PathBuf>, Problem> {
+    let name = if settings.text("log.dirs").is_some() { "log.dirs" } else { "log.dir" };
+    let folders = settings.list(name).map(|path| folder(settings, name, path)).collect::<Result<Vec<_>, _>>()?;
+    let parts = |path: &PathBuf| path.components().filter(|part| *part != Component::CurDir).collect::<PathBuf>();
+    if folders.is_empty() {
+        Err(settings.problem(name, "names no folder").suggest(name, "/var/lib/ringway"))
+    } else if folders.iter().map(parts).collect::<IndexSet<_>>().len() < folders.len() {
+        Err(settings.problem(name, "names one folder twice").hint("list each folder once"))
+    } else {
+        Ok(folders)
+    }
+}
+
+/// Refuses what only a shell would expand: the data would land in a folder named `~` or `$HOME`.
+fn folder(settings: &Settings, name: &str, path: &str) -> Result<PathBuf, Problem> {
+    if path.starts_with(['~', '$']) || path.contains("${") {
+        return Err(settings
+            .problem(name, "holds a ~ or a variable, which is not expanded")
+            .hint("write the path in full"));
+    }
+    Ok(PathBuf::from(path))
+}
+
+fn cpus(settings: &Settings) -> Result<Vec<usize>, Problem> {
+    let name = "ringway.cpus";
+    let mut cpus = IndexSet::new();
+    for item in settings.list(name) {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        match (first.trim().parse::<usize>(), last.trim().parse()) {
+            (Ok(first), Ok(last)) if first <= last && last <= CPU_MAX => cpus.extend(first..=last),
+            _ => {
+                let cause = format!("is not a list of CPUs and rising ranges, from 0 to {CPU_MAX}");
+                return Err(settings.problem(name, &cause).suggest(name, "0-3,8"));
+            }
+        }
+    }
+    Ok(Vec::from_iter(cpus))
+}
+
+fn per_ip_overrides(settings: &Settings) -> Result<BTreeMap<String, usize>, Problem> {
+    let name = "max.connections.per.ip.overrides";
+    let pair = |item: &str| {
+        let (host, count) = item.rsplit_once(':')?;
+        let host = host.trim().trim_matches(['[', ']']);
+        Some((host.to_owned(), count.trim().parse().ok()?)).filter(|_| !host.is_empty())
+    };
+    let Some(overrides) = settings.list(name).map(pair).collect::<Option<BTreeMap<_, _>>>() else {
+        return Err(settings.problem(name, "is not a list of host:count pairs").suggest(name, "127.0.0.1:200"));
+    };
+    if overrides.is_empty() && settings.get::<usize>("max.connections.per.ip") == 0 {
+        let problem = settings.problem("max.connections.per.ip", "would refuse every client");
+        return Err(problem.hint(format!("raise it, or admit some addresses with {name}")));
+    }
+    Ok(overrides)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::table::{Scope, keys};
+
+    #[test]
+    fn with_nothing_set_there_is_one_node_on_loopback() {
+        let config = BrokerConfig::default();
+        let [listener] = &config.listeners[..] else { panic!("one listener") };
+        assert_eq!((listener.host.as_str(), listener.port), ("localhost", 9092));
+        assert_eq!((listener.advertised_host.as_str(), listener.advertised_port), ("localhost", 9092));
+        assert_eq!(config.log_dirs, [PathBuf::from("./ringway-data")]);
+        assert_eq!(config.metadata_log_dir, config.log_dirs[0]);
+        assert_eq!((config.node_id, config.thread_cap, config.socket_send_buffer_bytes), (NodeId(1), None, None));
+    }
+
+    #[test]
+    fn one_thread_count_caps_shards_with_the_others_default() {
+        assert_eq!(BrokerConfig::from_pairs(&[("num.io.threads", "2")]).unwrap().thread_cap, Some(5));
+    }
+
+    #[test]
+    fn cpus_are_numbers_and_ranges() {
+        let cpus = |text| BrokerConfig::from_pairs(&[("ringway.cpus", text)]).map(|config| config.cpus).ok();
+        assert_eq!(cpus("4-6, 0,5"), Some(Some(vec![4, 5, 6, 0])));
+        assert_eq!(cpus(""), Some(None));
+        assert_eq!([cpus("3-1"), cpus("0-99999999999"), cpus("all")], [None, None, None]);
+    }
+
+    #[test]
+    fn log_dirs_wins_over_log_dir() {
+        let folders = |pairs| BrokerConfig::from_pairs(pairs).unwrap().log_dirs;
+        assert_eq!(folders(&[("log.dir", "a")]), [PathBuf::from("a")]);
+        assert_eq!(folders(&[("log.dirs", "b,c"), ("log.dir", "a")]), [PathBuf::from("b"), PathBuf::from("c")]);
+    }
+
+    #[test]
+    fn folders_and_address_limits_that_cannot_work_are_refused() {
+        for (key, value) in [
+            ("log.dirs", ""),
+            ("log.dirs", "data,./data/"),
+            ("log.dir", "~/data"),
+            ("metadata.log.dir", "/data/${NODE}"),
+            ("max.connections.per.ip", "0"),
+            ("max.connections.per.ip.overrides", "localhost"),
+        ] {
+            assert_eq!(BrokerConfig::from_pairs(&[(key, value)]).unwrap_err().errors[0].key, key, "{value}");
+        }
+    }
+
+    #[test]
+    fn every_extreme_that_validates_can_be_typed() {
+        for key in keys(Scope::Broker).iter().filter(|key| key.doc.is_some() || key.name.starts_with("transaction.")) {
+            for number in [i64::MIN, -1, 0, i32::MAX.into(), i64::MAX] {
+                if let Err(problems) = BrokerConfig::from_pairs(&[(key.name, &number.to_string())]) {
+                    assert!(problems.to_string().contains(key.name), "{problems}");
+                }
+            }
+        }
+    }
 }

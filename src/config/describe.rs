@@ -1,5 +1,11 @@
 //! Settings as DescribeConfigs reports them.
 
+use std::collections::BTreeMap;
+
+use super::table::{self, Key, Scope};
+use super::value::canonical;
+use super::{BrokerConfig, Settings};
+
 /// Where a value comes from. The number is the wire's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i8)]
@@ -45,4 +51,128 @@ pub struct ConfigEntry {
     pub read_only: bool,
     pub sensitive: bool,
     pub doc: Option<&'static str>,
+}
+
+impl ConfigEntry {
+    fn new(key: &Key, name: &str, value: Option<String>, synonyms: Vec<Synonym>) -> Self {
+        Self {
+            name: name.to_owned(),
+            value: value.filter(|_| !key.is_secret()),
+            source: synonyms.first().map_or(ConfigSource::Default, |winner| winner.source),
+            synonyms,
+            config_type: key.config_type,
+            read_only: key.scope == Scope::Broker && !key.dynamic,
+            sensitive: key.is_secret(),
+            doc: key.doc,
+        }
+    }
+}
+
+impl BrokerConfig {
+    /// Every key of a topic that has these overrides, by name.
+    pub fn describe_topic(&self, overrides: &BTreeMap<String, String>) -> Vec<ConfigEntry> {
+        let describe = |key: &Key| {
+            let mut synonyms = synonyms(&self.settings, &key.inherits);
+            let Some(text) = overrides.get(key.name) else {
+                return ConfigEntry::new(key, key.name, self.settings.topic_default(key), synonyms);
+            };
+            let value = Some(canonical(key, text).unwrap_or_else(|_| text.clone()));
+            let own = Synonym { name: key.name.to_owned(), value: value.clone(), source: ConfigSource::DynamicTopic };
+            synonyms.insert(0, own);
+            ConfigEntry::new(key, key.name, value, synonyms)
+        };
+        let is_shown = |key: &&Key| !key.internal || overrides.contains_key(key.name);
+        table::keys(Scope::Topic).iter().filter(is_shown).map(describe).collect()
+    }
+
+    /// Every key of this node, by name, and then its listeners' overrides.
+    pub fn describe_broker(&self) -> Vec<ConfigEntry> {
+        let settings = &self.settings;
+        let describe = |name: &str| {
+            let key = table::find_with_listener_prefix(name)?;
+            let mut names = vec![name];
+            if name != key.name {
+                names.push(key.name);
+            } else if let Some(heir) = table::heir(name) {
+                names.extend(heir.inherits.iter().skip_while(|other| **other != name).skip(1));
+            }
+            Some(ConfigEntry::new(key, name, settings.text(name).map(str::to_owned), synonyms(settings, &names)))
+        };
+        let keys = table::keys(Scope::Broker).iter().filter(|key| !key.internal || settings.is_set(key.name));
+        let overrides = settings.names().filter(|name| table::find(Scope::Broker, name).is_none());
+        keys.map(|key| key.name).chain(overrides).filter_map(describe).collect()
+    }
+}
+
+/// What is set under `names`, then their defaults.
+///
+/// As on Apache, the list starts at the first entry for the first name. So a topic whose
+/// retention comes from `log.retention.hours` has no synonyms, and reports a default.
+fn synonyms(settings: &Settings, names: &[&str]) -> Vec<Synonym> {
+    let synonym = |name: &str, value: &str, source| {
+        let is_secret = table::find_with_listener_prefix(name).is_none_or(Key::is_secret);
+        Synonym { name: name.to_owned(), value: (!is_secret).then(|| value.to_owned()), source }
+    };
+    let set = names.iter().filter(|name| settings.is_set(name));
+    let set = set.filter_map(|name| Some(synonym(name, settings.text(name)?, ConfigSource::StaticBroker)));
+    let defaults = names.iter().filter_map(|name| {
+        let key = table::find(Scope::Broker, name)?;
+        let default = if settings.is_set(name) { key.default } else { settings.text(name) };
+        Some(synonym(name, default?, ConfigSource::Default))
+    });
+    set.chain(defaults).skip_while(|entry| entry.name != names[0]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ConfigSource::{Default, DynamicTopic, StaticBroker};
+    use super::*;
+    use crate::config::topic::tests::overrides;
+
+    fn named<'a>(entries: &'a [ConfigEntry], name: &str) -> &'a ConfigEntry {
+        entries.iter().find(|entry| entry.name == name).unwrap()
+    }
+
+    fn chain(entry: &ConfigEntry) -> Vec<(&str, &str, ConfigSource)> {
+        entry.synonyms.iter().map(|each| (each.name.as_str(), each.value.as_deref().unwrap(), each.source)).collect()
+    }
+
+    #[test]
+    fn synonyms_run_from_the_topic_to_the_default() {
+        let broker = BrokerConfig::from_pairs(&[("message.max.bytes", "7000")]).unwrap();
+        let entries = broker.describe_topic(&overrides(&[("max.message.bytes", " 5000")]));
+        let entry = named(&entries, "max.message.bytes");
+        assert_eq!((entry.value.as_deref(), entry.source, entry.read_only), (Some("5000"), DynamicTopic, false));
+        assert_eq!(
+            chain(entry),
+            [
+                ("max.message.bytes", "5000", DynamicTopic),
+                ("message.max.bytes", "7000", StaticBroker),
+                ("message.max.bytes", "1048588", Default)
+            ]
+        );
+        assert!(entries.iter().all(|entry| entry.name != "internal.segment.bytes"));
+    }
+
+    #[test]
+    fn a_retention_in_hours_is_reported_in_milliseconds_as_a_default() {
+        let entries =
+            BrokerConfig::from_pairs(&[("log.retention.hours", "1")]).unwrap().describe_topic(&overrides(&[]));
+        let entry = named(&entries, "retention.ms");
+        assert_eq!((entry.value.as_deref(), entry.source), (Some("3600000"), Default));
+    }
+
+    #[test]
+    fn a_broker_reports_sources_and_no_secrets() {
+        let jaas = "listener.name.inside.plain.sasl.jaas.config";
+        let pairs = [("num.partitions", "4"), ("ssl.key.password", "hunter2"), (jaas, "hunter2")];
+        let broker = BrokerConfig::from_pairs(&pairs).unwrap();
+        let entries = broker.describe_broker();
+
+        let partitions = named(&entries, "num.partitions");
+        assert_eq!(chain(partitions), [("num.partitions", "4", StaticBroker), ("num.partitions", "1", Default)]);
+        assert!(partitions.read_only && !named(&entries, "log.retention.ms").read_only);
+        assert!(named(&entries, jaas).sensitive);
+        assert!(!format!("{entries:?} {broker:?} {:?}", broker.settings.effective()).contains("hunter2"));
+    }
 }

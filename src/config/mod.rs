@@ -1,11 +1,33 @@
 //! Settings: Apache's keys, meanings and defaults, and Ringway's own under `ringway.`.
+//!
+//! [`Sources::load`] turns a profile, a file, variables and flags into a [`BrokerConfig`], which
+//! in turn validates and describes topics' settings. Nothing here does I/O.
+//!
+//! To act on another key: write `acted` and a description in its row of `keys.tsv`, read it in
+//! `broker.rs` or `topic.rs`, and run `UPDATE_DOCS=1 cargo test --lib config::reference`.
 
 mod broker;
 mod describe;
+mod environment;
 mod error;
+mod file;
+mod listeners;
+mod load;
+mod profile;
+mod properties;
+#[cfg(test)]
+mod reference;
+mod rules;
+mod settings;
+mod table;
 mod topic;
+mod value;
 
 pub use broker::{BrokerConfig, IoMode, Listener};
 pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym};
-pub use error::ConfigError;
-pub use topic::{CleanupPolicy, CompressionType, TimestampType, TopicConfig};
+pub use error::{ConfigError, Origin, Problem, Problems};
+pub use load::{Loaded, Sources};
+pub use settings::{Effective, Settings};
+pub use topic::{
+    CleanupPolicy, CompressionType, TimestampType, TopicConfig, topic_key_type, unsupported_topic_overrides,
+};

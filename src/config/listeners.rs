@@ -1,0 +1,221 @@
+//! Turns the listener keys into the addresses to bind and to advertise.
+//!
+//! A listener that asks for TLS or SASL is an error: serving it in the clear would be worse than not starting.
+
+use std::net::IpAddr;
+
+use super::{Listener, Problem, Problems, Settings};
+
+const LISTENERS: &str = "listeners";
+const ADVERTISED: &str = "advertised.listeners";
+const PROTOCOL_MAP: &str = "listener.security.protocol.map";
+const CONTROLLER_NAMES: &str = "controller.listener.names";
+const INTER_BROKER_NAME: &str = "inter.broker.listener.name";
+const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
+
+/// One `NAME://host:port`.
+struct Endpoint {
+    name: String,
+    host: String,
+    port: u16,
+}
+
+impl Endpoint {
+    fn parse(text: &str) -> Option<Self> {
+        let (name, address) = text.split_once("://")?;
+        let (host, port) = parse_address(address)?;
+        let is_name = !name.is_empty() && name.chars().all(|each| each.is_ascii_alphanumeric() || "_-.".contains(each));
+        is_name.then(|| Self { name: name.to_ascii_uppercase(), host: host.to_owned(), port })
+    }
+
+    fn is_wildcard(&self) -> bool {
+        self.host.parse::<IpAddr>().is_ok_and(|address| address.is_unspecified())
+    }
+
+    /// As on Apache, two listeners may share a port only as an IPv4 and an IPv6 address.
+    fn clashes_with(&self, other: &Self) -> bool {
+        let families =
+            [self, other].map(|endpoint| endpoint.host.parse::<IpAddr>().ok().map(|address| address.is_ipv4()));
+        self.port != 0 && self.port == other.port && !matches!(families, [Some(one), Some(two)] if one != two)
+    }
+}
+
+/// Splits `host:port`. The host may be empty, and an IPv6 address loses its brackets.
+pub(super) fn parse_address(text: &str) -> Option<(&str, u16)> {
+    let (host, port) = text.rsplit_once(':')?;
+    let host = host.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(host);
+    let is_host = host.chars().all(|each| each.is_ascii_alphanumeric() || "-%._:".contains(each));
+    Some((host, port.parse().ok()?)).filter(|_| is_host)
+}
+
+/// The node's listeners. `None` when their keys cannot be read; other errors only join `problems`.
+pub(super) fn resolve(settings: &Settings, host_name: &str, problems: &mut Problems) -> Option<Vec<Listener>> {
+    let bound = problems.keep(endpoints(settings, LISTENERS));
+    let advertised = problems.keep(endpoints(settings, ADVERTISED));
+    let protocols = problems.keep(protocols(settings));
+    let (bound, advertised, protocols) = (bound?, advertised?, protocols?);
+
+    let mut listeners = Vec::new();
+    for (index, endpoint) in bound.iter().enumerate() {
+        if bound[..index].iter().any(|earlier| earlier.clashes_with(endpoint)) {
+            let problem = settings.problem(LISTENERS, &format!("uses port {} twice", endpoint.port));
+            problems.errors.push(problem.hint("give each listener a port of its own"));
+        }
+        let is_controller = settings.list(CONTROLLER_NAMES).any(|name| name.eq_ignore_ascii_case(&endpoint.name));
+        problems.keep(check_protocol(settings, &protocols, &endpoint.name, is_controller));
+
+        let own_entry = advertised.iter().find(|entry| entry.name == endpoint.name);
+        let told = own_entry.unwrap_or(endpoint);
+        if told.is_wildcard() && (own_entry.is_some() || !is_controller) {
+            let key = if own_entry.is_some() { ADVERTISED } else { LISTENERS };
+            let cause =
+                format!("would send clients to {}, so {ADVERTISED} must name an address they can reach", told.host);
+            let reachable = format!("{}://{host_name}:{}", told.name, told.port);
+            problems.errors.push(settings.problem(key, &cause).suggest(ADVERTISED, &reachable));
+        }
+        listeners.push(Listener {
+            name: endpoint.name.clone(),
+            host: endpoint.host.clone(),
+            port: endpoint.port,
+            advertised_host: if told.host.is_empty() || told.is_wildcard() { host_name } else { &told.host }.to_owned(),
+            advertised_port: told.port,
+            is_controller,
+        });
+    }
+    check_names(settings, &listeners, &advertised, problems);
+    Some(listeners)
+}
+
+fn endpoints(settings: &Settings, key: &str) -> Result<Vec<Endpoint>, Problem> {
+    let mut endpoints: Vec<Endpoint> = Vec::new();
+    for item in settings.list(key) {
+        let Some(endpoint) = Endpoint::parse(item) else {
+            let example = if parse_address(item).is_some() { item } else { "localhost:9092" };
+            let problem = settings.problem(key, "is not a list of NAME://host:port, with ports up to 65535");
+            return Err(problem.suggest(key, &format!("PLAINTEXT://{example}")));
+        };
+        if endpoints.iter().any(|earlier| earlier.name == endpoint.name) {
+            let problem = settings.problem(key, &format!("uses the name {} twice", endpoint.name));
+            return Err(problem.hint(format!("give each listener a name of its own, and add it to {PROTOCOL_MAP}")));
+        }
+        endpoints.push(endpoint);
+    }
+    Ok(endpoints)
+}
+
+/// Each listener name with its protocol, both in upper case.
+fn protocols(settings: &Settings) -> Result<Vec<(String, String)>, Problem> {
+    let pair = |item: &str| {
+        let (name, protocol) = item.split_once(':')?;
+        let [name, protocol] = [name, protocol].map(|word| word.trim().to_ascii_uppercase());
+        PROTOCOLS.contains(&protocol.as_str()).then_some((name, protocol))
+    };
+    settings.list(PROTOCOL_MAP).map(pair).collect::<Option<_>>().ok_or_else(|| {
+        let cause = format!("is not a list of NAME:PROTOCOL, where a protocol is {}", PROTOCOLS.join(" or "));
+        settings.problem(PROTOCOL_MAP, &cause).suggest(PROTOCOL_MAP, "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT")
+    })
+}
+
+fn check_protocol(
+    settings: &Settings,
+    protocols: &[(String, String)],
+    name: &str,
+    is_controller: bool,
+) -> Result<(), Problem> {
+    match protocols.iter().rfind(|(mapped, _)| mapped == name) {
+        Some((_, protocol)) if protocol == "PLAINTEXT" => Ok(()),
+        Some((_, protocol)) => {
+            let cause =
+                format!("makes {name} a {protocol} listener by {PROTOCOL_MAP}, but Ringway has no TLS or SASL yet");
+            Err(settings
+                .problem(LISTENERS, &cause)
+                .hint("remove that listener, or use PLAINTEXT on a network that you trust"))
+        }
+        None if is_controller && !settings.is_set(PROTOCOL_MAP) => Ok(()),
+        None => {
+            let problem =
+                settings.problem(LISTENERS, &format!("names {name}, which has no protocol in {PROTOCOL_MAP}"));
+            Err(problem.hint(format!("add {name}:PLAINTEXT to {PROTOCOL_MAP}")))
+        }
+    }
+}
+
+/// Checks that the keys which refer to listeners by name agree with `listeners`.
+fn check_names(settings: &Settings, listeners: &[Listener], advertised: &[Endpoint], problems: &mut Problems) {
+    let find = |name: &str| listeners.iter().find(|listener| listener.name.eq_ignore_ascii_case(name));
+    let mut require = |key: &str, name: &str| {
+        if find(name).is_none() {
+            let problem = settings.problem(key, &format!("names {name}, which is not in {LISTENERS}"));
+            problems
+                .errors
+                .push(problem.hint(format!("add {name}://host:port to {LISTENERS}, or remove the name here")));
+        }
+    };
+    advertised.iter().for_each(|endpoint| require(ADVERTISED, &endpoint.name));
+    if settings.is_set(CONTROLLER_NAMES) && settings.is_set(LISTENERS) {
+        settings.list(CONTROLLER_NAMES).for_each(|name| require(CONTROLLER_NAMES, name));
+    }
+    if let Some(name) = settings.non_empty(INTER_BROKER_NAME) {
+        require(INTER_BROKER_NAME, name);
+        if find(name).is_some_and(|listener| listener.is_controller) {
+            let problem = settings.problem(INTER_BROKER_NAME, &format!("is also in {CONTROLLER_NAMES}"));
+            problems.errors.push(problem.hint("name a listener for clients"));
+        }
+    }
+    if listeners.iter().all(|listener| listener.is_controller) {
+        let problem = settings.problem(LISTENERS, "has no listener for clients");
+        problems.errors.push(problem.hint(format!("add PLAINTEXT://localhost:9092 to {LISTENERS}")));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{BrokerConfig, Sources};
+
+    #[test]
+    fn an_empty_host_binds_everything_and_advertises_the_host_name() {
+        let overrides = vec![
+            "listeners=inside://[::1]:0,outside://:9094,CONTROLLER://0.0.0.0:0".to_owned(),
+            "advertised.listeners=OUTSIDE://:19094".to_owned(),
+            format!("{PROTOCOL_MAP}=inside:plaintext, outside:PLAINTEXT,controller:PLAINTEXT,unused:SSL"),
+        ];
+        let loaded = Sources { overrides, host_name: "box".to_owned(), ..Sources::default() }.load().unwrap();
+        let summary = |each: &Listener| {
+            let Listener { name, host, port, advertised_host, advertised_port, is_controller } = each;
+            format!("{name} {host} {port} {advertised_host} {advertised_port} {is_controller}")
+        };
+        assert_eq!(
+            loaded.config.listeners.iter().map(summary).collect::<Vec<_>>(),
+            ["INSIDE ::1 0 ::1 0 false", "OUTSIDE  9094 box 19094 false", "CONTROLLER 0.0.0.0 0 box 0 true"]
+        );
+    }
+
+    #[test]
+    fn an_ipv4_and_an_ipv6_listener_may_share_a_port() {
+        let pairs = [(LISTENERS, "A://127.0.0.1:9092,B://[::1]:9092"), (PROTOCOL_MAP, "A:PLAINTEXT,B:PLAINTEXT")];
+        assert_eq!(BrokerConfig::from_pairs(&pairs).unwrap().listeners.len(), 2);
+    }
+
+    #[test]
+    fn a_listener_that_cannot_work_is_refused_with_its_cause() {
+        for (key, value, cause) in [
+            (LISTENERS, "localhost:9092", "try: --set listeners=PLAINTEXT://localhost:9092"),
+            (LISTENERS, "PLAINTEXT://:65536", "up to 65535"),
+            (LISTENERS, "PLAINTEXT://:1,plaintext://:2", "name PLAINTEXT twice"),
+            (LISTENERS, "PLAINTEXT://:1,CONTROLLER://:1", "port 1 twice"),
+            (LISTENERS, "PLAINTEXT://0.0.0.0:9092", "advertised.listeners must name"),
+            (LISTENERS, "SASL_SSL://:9092", "no TLS or SASL"),
+            (LISTENERS, "INSIDE://:9092", "add INSIDE:PLAINTEXT"),
+            (LISTENERS, "CONTROLLER://:9093", "no listener for clients"),
+            (PROTOCOL_MAP, "PLAINTEXT:SSL", "no TLS or SASL"),
+            (PROTOCOL_MAP, "PLAINTEXT:TLS", "NAME:PROTOCOL"),
+            (ADVERTISED, "PLAINTEXT://0.0.0.0:9092", "they can reach"),
+            (ADVERTISED, "OUTSIDE://example.com:9092", "not in listeners"),
+            (INTER_BROKER_NAME, "INSIDE", "not in listeners"),
+        ] {
+            let report = BrokerConfig::from_pairs(&[(key, value)]).unwrap_err().to_string();
+            assert!(report.contains(key) && report.contains(cause), "{report}");
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! A node's effective settings as text, each with its origin.
+//!
+//! Every value held is canonical, so the typed readers cannot fail. They take names that are
+//! written in the code, and panic on one that the table lacks.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use super::table::{self, Key, Scope};
+use super::value::unit_ms;
+use super::{Origin, Problem};
+
+/// What is printed in place of a secret.
+const HIDDEN: &str = "[hidden]";
+
+/// The values that differ from the table's, or that were set. All others are the table's defaults.
+#[derive(Clone, Default)]
+pub struct Settings {
+    values: BTreeMap<String, (String, Origin)>,
+}
+
+/// One line of `ringway check`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Effective {
+    pub key: String,
+    /// A secret is hidden.
+    pub value: String,
+    pub origin: Origin,
+    pub is_acted_on: bool,
+}
+
+impl Settings {
+    pub(super) fn insert(&mut self, name: &str, canonical_value: String, origin: Origin) {
+        self.values.insert(name.to_owned(), (canonical_value, origin));
+    }
+
+    /// Changes a default that depends on the other settings.
+    pub(super) fn default_to(&mut self, name: &str, canonical_value: &str) {
+        if !self.is_set(name) {
+            self.insert(name, canonical_value.to_owned(), Origin::Default);
+        }
+    }
+
+    /// The value of a broker key, or `None` when it has none.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.values.get(name).map(|(value, _)| value.as_str()).or_else(|| table::known(Scope::Broker, name).default)
+    }
+
+    /// The number or boolean of a broker key that may have none.
+    pub fn optional<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.text(name).map(|text| typed(name, text))
+    }
+
+    /// The number or boolean of a broker key that has a default. `T` must hold the key's whole range.
+    pub fn get<T: FromStr>(&self, name: &str) -> T {
+        typed(name, self.text(name).unwrap_or_default())
+    }
+
+    /// The items of a broker key's list.
+    pub fn list(&self, name: &str) -> impl Iterator<Item = &str> + use<'_> {
+        self.text(name).unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty())
+    }
+
+    /// The value of a broker key, where an empty one counts as none.
+    pub(super) fn non_empty(&self, name: &str) -> Option<&str> {
+        self.text(name).filter(|text| !text.is_empty())
+    }
+
+    pub(super) fn origin(&self, name: &str) -> &Origin {
+        self.values.get(name).map_or(&Origin::Default, |(_, origin)| origin)
+    }
+
+    pub(super) fn is_set(&self, name: &str) -> bool {
+        *self.origin(name) != Origin::Default
+    }
+
+    /// A problem with the value of a key that is not a secret.
+    pub(super) fn problem(&self, name: &str, cause: &str) -> Problem {
+        Problem::with_value(name, self.text(name).unwrap_or_default(), self.origin(name), cause)
+    }
+
+    /// The broker key that gives a topic key its default.
+    pub(super) fn giver(&self, topic_key: &Key) -> Option<&'static str> {
+        topic_key.inherits.iter().copied().find(|name| self.text(name).is_some())
+    }
+
+    /// The value of a topic key for a topic that does not set it.
+    pub(super) fn topic_default(&self, topic_key: &Key) -> Option<String> {
+        let Some(giver) = self.giver(topic_key) else {
+            return topic_key.default.map(str::to_owned);
+        };
+        let Some(scale) = unit_ms(giver) else {
+            return self.text(giver).map(str::to_owned);
+        };
+        let time_ms = self.get::<i64>(giver).saturating_mul(scale);
+        // Any negative retention, in any unit, means no limit.
+        Some(if topic_key.name == "retention.ms" { time_ms.max(-1) } else { time_ms }.to_string())
+    }
+
+    /// Every key that has a value, by name. A time that may be set in several units is also given in milliseconds.
+    pub fn effective(&self) -> Vec<Effective> {
+        let mut values = self.values.clone();
+        for key in table::keys(Scope::Topic).iter().filter(|key| key.inherits.len() > 1) {
+            if let (Some(giver), Some(value)) = (self.giver(key), self.topic_default(key)) {
+                values.insert(key.inherits[0].to_owned(), (value, self.origin(giver).clone()));
+            }
+        }
+        for key in table::keys(Scope::Broker) {
+            if let Some(default) = key.default {
+                values.entry(key.name.to_owned()).or_insert_with(|| (default.to_owned(), Origin::Default));
+            }
+        }
+        let line = |(name, (value, origin)): (String, (String, Origin))| {
+            let key = table::find_with_listener_prefix(&name)?;
+            let is_acted_on = key.name == name && key.unsupported.is_none();
+            Some(Effective {
+                key: name,
+                value: if key.is_secret() { HIDDEN.to_owned() } else { value },
+                origin,
+                is_acted_on,
+            })
+        };
+        values.into_iter().filter_map(line).collect()
+    }
+
+    /// The names that hold a value of their own, listener overrides among them.
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+}
+
+/// Names only, since some values are secrets.
+impl fmt::Debug for Settings {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_set().entries(self.names()).finish()
+    }
+}
+
+pub(super) fn typed<T: FromStr>(name: &str, canonical_value: &str) -> T {
+    canonical_value.parse().unwrap_or_else(|_| panic!("{name} is read as a type that does not match keys.tsv"))
+}
