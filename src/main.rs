@@ -1,1 +1,5 @@
-fn main() {}
+//! The `ringway` command.
+
+fn main() -> std::process::ExitCode {
+    ringway::cli::run()
+}

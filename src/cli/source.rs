@@ -1,0 +1,60 @@
+//! The arguments that say where a node's settings come from, and the reading of those places.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use crate::config::{Loaded, Origin, Problem, Problems, Sources};
+
+/// The exit status of a command whose settings are refused.
+pub const EXIT_BAD_SETTINGS: u8 = 2;
+
+/// Far above any real settings file, and low enough that naming a segment by mistake is harmless.
+const FILE_MAX_BYTES: u64 = 1 << 20;
+
+/// Later wins: the defaults, the profile, the file, KAFKA_* variables, --set.
+#[derive(clap::Args)]
+pub struct SourceArgs {
+    /// A TOML file (*.toml) or Apache Kafka's server.properties [default: localhost:9092, data in ./ringway-data]
+    #[arg(value_name = "CONFIG")]
+    config: Option<PathBuf>,
+
+    /// Start from a named set of settings: throughput, latency, durable or small
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+
+    /// Set one key, overriding the file and KAFKA_* variables (may be repeated)
+    #[arg(long = "set", visible_alias = "override", value_name = "KEY=VALUE")]
+    overrides: Vec<String>,
+}
+
+impl SourceArgs {
+    /// Reads the file and the environment, and checks the settings that result.
+    pub fn load(&self) -> Result<Loaded, Problems> {
+        let mut environment: Vec<_> = std::env::vars_os()
+            .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
+            .collect();
+        environment.sort();
+        Sources {
+            profile: self.profile.clone(),
+            file: self.config.as_deref().map(read_file).transpose()?,
+            environment,
+            overrides: self.overrides.clone(),
+            host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        }
+        .load()
+    }
+}
+
+fn read_file(path: &Path) -> Result<(String, Vec<u8>), Problem> {
+    let name = path.display().to_string();
+    let mut bytes = Vec::new();
+    let cause = match File::open(path).and_then(|file| file.take(FILE_MAX_BYTES + 1).read_to_end(&mut bytes)) {
+        Ok(size_bytes) if size_bytes as u64 <= FILE_MAX_BYTES => return Ok((name, bytes)),
+        Ok(_) => io::Error::other(format!("it is larger than {FILE_MAX_BYTES} bytes")),
+        Err(error) => error,
+    };
+    let problem =
+        Problem::new("", &Origin::File { path: name, line: None }, format!("cannot read the settings: {cause}"));
+    Err(problem.hint("name a readable .toml or .properties file, or none to use the defaults"))
+}
