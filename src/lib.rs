@@ -5,6 +5,7 @@
 pub mod cli;
 pub mod config;
 pub mod log;
+pub mod metadata;
 pub mod protocol;
 pub mod record;
 pub mod replica;

@@ -85,6 +85,14 @@ number! {
     LeaderEpoch(i32)
 }
 number! {
+    /// Counts the changes of a partition's leader, replicas and ISR.
+    PartitionEpoch(i32)
+}
+number! {
+    /// Names one run of a broker. A later run has a higher one.
+    BrokerEpoch(i64)
+}
+number! {
     /// Names an idempotent producer. No id is handed out twice.
     ProducerId(i64)
 }

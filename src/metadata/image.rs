@@ -1,0 +1,248 @@
+//! The metadata at one point of the log.
+//!
+//! - A clone shares everything, and applying a record copies only the topics that it changes.
+//! - The records of [`Image::to_records`] rebuild an equal image, which is all that a snapshot is.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use imbl::shared_ptr::DefaultSharedPtr;
+use imbl::{GenericHashMap, OrdMap};
+use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
+
+use super::topic::collision_key;
+use super::{Broker, FEATURE_LEVEL, Partition, Record, Topic, is_internal_topic, overrides_size_bytes};
+use crate::config::{BrokerConfig, ConfigError};
+use crate::types::{NodeId, TopicId};
+
+/// Every produce and fetch looks a topic up, so the hash is a fast one.
+type FastMap<K, V> = GenericHashMap<K, V, FxBuildHasher, DefaultSharedPtr>;
+
+/// Everything that the cluster has agreed on. The default is the image before the first record.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Image {
+    cluster_id: Arc<str>,
+    feature_level: u16,
+    brokers: OrdMap<NodeId, Arc<Broker>>,
+    topics_by_id: FastMap<TopicId, Arc<Topic>>,
+    topics_by_name: FastMap<Arc<str>, Arc<Topic>>,
+    topics_in_order: OrdMap<Arc<str>, Arc<Topic>>,
+    names_by_collision_key: FastMap<Arc<str>, Arc<str>>,
+    partition_count: usize,
+    overrides_size_bytes: usize,
+    next_producer_id: i64,
+}
+
+/// Where an image differs from the one before. Handle `deleted` first: a new topic may have taken one of its names.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Delta {
+    /// Topics of the new image that were created, grown or reconfigured, or have a new leader epoch.
+    pub changed: Vec<TopicId>,
+    /// Topics that only the old image has, as it had them.
+    pub deleted: Vec<Arc<Topic>>,
+}
+
+/// Why records cannot be applied.
+#[derive(Debug, thiserror::Error)]
+pub enum ImageError {
+    #[error("the cluster is at feature level {0}, and this build knows levels up to {FEATURE_LEVEL}: upgrade it")]
+    FeatureLevel(u16),
+    #[error("a record changes topic {0}, which does not exist")]
+    UnknownTopic(TopicId),
+    #[error("a record creates topic {0}, which already exists")]
+    TopicExists(Arc<str>),
+    #[error("the settings of topic {topic} do not fit this node's defaults: {problem}")]
+    Config { topic: Arc<str>, problem: ConfigError },
+}
+
+impl Image {
+    pub fn cluster_id(&self) -> &str {
+        &self.cluster_id
+    }
+
+    pub fn broker(&self, id: NodeId) -> Option<&Broker> {
+        self.brokers.get(&id).map(Arc::as_ref)
+    }
+
+    /// The registered brokers, by id.
+    pub fn brokers(&self) -> impl Iterator<Item = &Broker> {
+        self.brokers.values().map(Arc::as_ref)
+    }
+
+    pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics_by_name.get(name)
+    }
+
+    pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {
+        self.topics_by_id.get(&id)
+    }
+
+    /// All topics, by name.
+    pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        self.topics_in_order.values()
+    }
+
+    /// The topics whose names are `first` or later, by name.
+    pub fn topics_from<'a>(&'a self, first: &'a str) -> impl Iterator<Item = &'a Arc<Topic>> {
+        self.topics_in_order.range::<_, str>((Bound::Included(first), Bound::Unbounded)).map(|(_, topic)| topic)
+    }
+
+    /// The topic whose name is this one's, if dots and underscores count as the same.
+    pub fn colliding_name(&self, name: &str) -> Option<&str> {
+        self.names_by_collision_key.get(&collision_key(name)?).map(Arc::as_ref)
+    }
+
+    /// The partitions of all topics.
+    pub fn partition_count(&self) -> usize {
+        self.partition_count
+    }
+
+    /// The size of the overrides of all topics.
+    pub fn overrides_size_bytes(&self) -> usize {
+        self.overrides_size_bytes
+    }
+
+    /// The lowest producer id that was never handed out.
+    pub fn next_producer_id(&self) -> i64 {
+        self.next_producer_id
+    }
+
+    /// Gives the image that follows from `records`, and how it differs from this one.
+    pub fn apply(
+        &self,
+        records: impl IntoIterator<Item = Record>,
+        config: &BrokerConfig,
+    ) -> Result<(Image, Delta), ImageError> {
+        let mut next = self.clone();
+        let mut touched = IndexSet::new();
+        for record in records {
+            next.apply_record(record, config, &mut touched)?;
+        }
+
+        let mut delta = Delta::default();
+        for id in touched {
+            let before = self.topic_by_id(id);
+            let Some(topic) = next.topic_by_id(id) else {
+                delta.deleted.extend(before.cloned());
+                continue;
+            };
+            // Only the last overrides are resolved: earlier ones need not fit the defaults that the node has today.
+            if before.map_or(!topic.overrides.is_empty(), |before| before.overrides != topic.overrides) {
+                let resolved = config
+                    .topic_config(&topic.overrides)
+                    .map_err(|problem| ImageError::Config { topic: Arc::clone(&topic.name), problem })?;
+                next.edit_topic(id, |topic| topic.config = Arc::new(resolved))?;
+            }
+            delta.changed.push(id);
+        }
+        Ok((next, delta))
+    }
+
+    /// The shortest history that leads to this image.
+    pub fn to_records(&self) -> Vec<Record> {
+        let mut records = vec![
+            Record::Cluster { id: self.cluster_id.to_string(), feature_level: self.feature_level },
+            Record::ProducerIds { next: self.next_producer_id },
+        ];
+        records.extend(self.brokers().cloned().map(Record::Broker));
+        records.extend(self.topics().map(|topic| Record::Topic {
+            id: topic.id,
+            name: Arc::clone(&topic.name),
+            partitions: Arc::clone(&topic.partitions),
+            overrides: topic.overrides.clone(),
+        }));
+        records
+    }
+
+    fn apply_record(
+        &mut self,
+        record: Record,
+        config: &BrokerConfig,
+        touched: &mut IndexSet<TopicId>,
+    ) -> Result<(), ImageError> {
+        match record {
+            Record::Cluster { id, feature_level } => {
+                if feature_level > FEATURE_LEVEL {
+                    return Err(ImageError::FeatureLevel(feature_level));
+                }
+                (self.cluster_id, self.feature_level) = (id.into(), feature_level);
+            }
+            Record::Broker(broker) => {
+                self.brokers.insert(broker.id, Arc::new(broker));
+            }
+            Record::LeaderRestarted(leader) => {
+                let is_led = |topic: &&Arc<Topic>| topic.partitions.iter().any(|it| it.leader == Some(leader));
+                let led: Vec<TopicId> = self.topics().filter(is_led).map(|topic| topic.id).collect();
+                for id in led {
+                    self.edit_topic(id, |topic| start_epochs(Arc::make_mut(&mut topic.partitions), leader))?;
+                    touched.insert(id);
+                }
+            }
+            Record::Topic { id, name, partitions, overrides } => {
+                if self.topic(&name).is_some() || self.topic_by_id(id).is_some() {
+                    return Err(ImageError::TopicExists(name));
+                }
+                if let Some(key) = collision_key(&name) {
+                    self.names_by_collision_key.insert(key, Arc::clone(&name));
+                }
+                let (config, is_internal) = (Arc::clone(&config.topic_defaults), is_internal_topic(&name));
+                self.put_topic(Topic { id, name, partitions, overrides, config, is_internal });
+                touched.insert(id);
+            }
+            Record::PartitionsAdded { topic: id, partitions } => {
+                self.edit_topic(id, |topic| {
+                    topic.partitions = topic.partitions.iter().chain(partitions.iter()).cloned().collect();
+                })?;
+                touched.insert(id);
+            }
+            Record::TopicOverrides { topic: id, overrides } => {
+                self.edit_topic(id, |topic| topic.overrides = overrides)?;
+                touched.insert(id);
+            }
+            Record::TopicDeleted(id) => {
+                let topic = self.topics_by_id.remove(&id).ok_or(ImageError::UnknownTopic(id))?;
+                self.topics_by_name.remove(&topic.name);
+                self.topics_in_order.remove(&topic.name);
+                if let Some(key) = collision_key(&topic.name) {
+                    self.names_by_collision_key.remove(&key);
+                }
+                self.uncount(&topic);
+                touched.insert(id);
+            }
+            Record::ProducerIds { next } => self.next_producer_id = next,
+        }
+        Ok(())
+    }
+
+    fn edit_topic(&mut self, id: TopicId, edit: impl FnOnce(&mut Topic)) -> Result<(), ImageError> {
+        let mut topic = Topic::clone(self.topic_by_id(id).ok_or(ImageError::UnknownTopic(id))?);
+        edit(&mut topic);
+        self.put_topic(topic);
+        Ok(())
+    }
+
+    /// Adds a topic, or replaces the one with its id and name.
+    fn put_topic(&mut self, topic: Topic) {
+        let topic = Arc::new(topic);
+        self.partition_count += topic.partitions.len();
+        self.overrides_size_bytes += overrides_size_bytes(&topic.overrides);
+        self.topics_by_name.insert(Arc::clone(&topic.name), Arc::clone(&topic));
+        self.topics_in_order.insert(Arc::clone(&topic.name), Arc::clone(&topic));
+        if let Some(replaced) = self.topics_by_id.insert(topic.id, topic) {
+            self.uncount(&replaced);
+        }
+    }
+
+    fn uncount(&mut self, topic: &Topic) {
+        self.partition_count -= topic.partitions.len();
+        self.overrides_size_bytes -= overrides_size_bytes(&topic.overrides);
+    }
+}
+
+fn start_epochs(partitions: &mut [Partition], leader: NodeId) {
+    for partition in partitions.iter_mut().filter(|partition| partition.leader == Some(leader)) {
+        partition.leader_epoch.0 += 1;
+        partition.partition_epoch.0 += 1;
+    }
+}

@@ -1,0 +1,12 @@
+//! What the cluster has agreed on: brokers, topics, partitions and their settings.
+//!
+//! The quorum's log holds [`Record`]s. Applying them in order gives an [`Image`], which shards share and never change,
+//! and a [`Delta`], which says where it differs from the one before.
+
+mod image;
+mod records;
+mod topic;
+
+pub use image::{Delta, Image, ImageError};
+pub use records::{Broker, DecodeError, Endpoint, FEATURE_LEVEL, Overrides, Partition, Record};
+pub use topic::{Topic, check_topic_name, is_internal_topic, overrides_size_bytes};

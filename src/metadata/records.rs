@@ -1,0 +1,173 @@
+//! The records of the metadata log, and their stored form.
+//!
+//! Postcard stores a variant by its position and a field by its order, so these types are the format.
+//!
+//! - A variant, and every type inside it, is frozen once released. A new shape is a new variant at the end.
+//! - A new variant is written only once the committed feature level says that every node can read it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::types::{BrokerEpoch, DirectoryId, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
+
+/// The highest feature level that this build understands, and the one that a new cluster starts at.
+pub const FEATURE_LEVEL: u16 = 1;
+
+/// The first byte of an encoded list of records.
+const FORMAT_VERSION: u8 = 1;
+
+/// The settings that a topic has of its own, as the client spelled them.
+pub type Overrides = BTreeMap<String, String>;
+
+/// One change to the metadata.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record {
+    /// Opens every snapshot.
+    Cluster { id: String, feature_level: u16 },
+    /// Replaces any earlier registration of the same node.
+    Broker(Broker),
+    /// Starts a new leader epoch on every partition that this broker leads.
+    LeaderRestarted(NodeId),
+    /// Creates a topic.
+    Topic { id: TopicId, name: Arc<str>, partitions: Arc<[Partition]>, overrides: Overrides },
+    /// Adds partitions after a topic's last one.
+    PartitionsAdded { topic: TopicId, partitions: Arc<[Partition]> },
+    /// Replaces all of a topic's overrides.
+    TopicOverrides { topic: TopicId, overrides: Overrides },
+    /// Deletes a topic, and frees its name.
+    TopicDeleted(TopicId),
+    /// Every producer id below `next` has been handed out.
+    ProducerIds { next: i64 },
+}
+
+/// One run of a broker.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Broker {
+    pub id: NodeId,
+    pub epoch: BrokerEpoch,
+    /// The id of its metadata folder, which tells a node that lost its disk from one that restarted.
+    pub directory: DirectoryId,
+    pub rack: Option<String>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// Where the clients of one listener are told to connect.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub listener: String,
+    pub host: String,
+    pub port: u16,
+}
+
+/// Who holds a partition, and who leads it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    pub leader: Option<NodeId>,
+    pub leader_epoch: LeaderEpoch,
+    pub partition_epoch: PartitionEpoch,
+    /// The preferred leader comes first.
+    pub replicas: Arc<[NodeId]>,
+    pub isr: Arc<[NodeId]>,
+}
+
+/// Bytes that are not a list of records.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DecodeError {
+    #[error("its records have format version {0}, and this build reads only version {FORMAT_VERSION}")]
+    Version(u8),
+    #[error("it holds a record that this build cannot read ({0})")]
+    Record(#[from] postcard::Error),
+}
+
+impl Record {
+    /// Encodes records that take effect together.
+    pub fn encode_all(records: &[Record]) -> Vec<u8> {
+        postcard::to_extend(records, vec![FORMAT_VERSION]).expect("every record has a postcard form")
+    }
+
+    /// Decodes what [`Record::encode_all`] gave. No bytes mean no records, as in the entry that opens a Raft term.
+    pub fn decode_all(bytes: &[u8]) -> Result<Vec<Record>, DecodeError> {
+        match bytes {
+            [] => Ok(Vec::new()),
+            [FORMAT_VERSION, records @ ..] => Ok(postcard::from_bytes(records)?),
+            [version, ..] => Err(DecodeError::Version(*version)),
+        }
+    }
+}
+
+impl Broker {
+    /// Finds the endpoint of the listener with this name.
+    pub fn endpoint(&self, listener: &str) -> Option<&Endpoint> {
+        self.endpoints.iter().find(|endpoint| endpoint.listener == listener)
+    }
+}
+
+impl Partition {
+    /// A new partition: it is empty, so every replica is in sync, and the first one leads.
+    pub fn new(replicas: Arc<[NodeId]>) -> Self {
+        Self {
+            leader: replicas.first().copied(),
+            leader_epoch: LeaderEpoch(0),
+            partition_epoch: PartitionEpoch(0),
+            isr: Arc::clone(&replicas),
+            replicas,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+
+    /// If this fails, existing clusters can no longer start: add a variant instead of changing one.
+    #[test]
+    fn the_stored_form_of_every_record_is_frozen() {
+        let topic = TopicId(Uuid::from_bytes(*b"topic-identifier"));
+        let overrides = Overrides::from([("k".to_owned(), "v".to_owned())]);
+        let partitions: Arc<[Partition]> = Arc::new([Partition {
+            leader: Some(NodeId(1)),
+            leader_epoch: LeaderEpoch(2),
+            partition_epoch: PartitionEpoch(3),
+            replicas: Arc::new([NodeId(1), NodeId(4)]),
+            isr: Arc::new([NodeId(1)]),
+        }]);
+        let broker = Broker {
+            id: NodeId(1),
+            epoch: BrokerEpoch(2),
+            directory: DirectoryId(Uuid::from_bytes(*b"directory-of-one")),
+            rack: Some("r".into()),
+            endpoints: vec![Endpoint { listener: "L".into(), host: "h".into(), port: 9 }],
+        };
+        let cases: [(Record, &[u8]); 8] = [
+            (Record::Cluster { id: "id".into(), feature_level: 1 }, b"\x00\x02id\x01"),
+            (Record::Broker(broker), b"\x01\x02\x04\x10directory-of-one\x01\x01r\x01\x01L\x01h\x09"),
+            (Record::LeaderRestarted(NodeId(1)), b"\x02\x02"),
+            (
+                Record::Topic { id: topic, name: "t".into(), partitions: partitions.clone(), overrides: [].into() },
+                b"\x03\x10topic-identifier\x01t\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02\x00",
+            ),
+            (
+                Record::PartitionsAdded { topic, partitions },
+                b"\x04\x10topic-identifier\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02",
+            ),
+            (Record::TopicOverrides { topic, overrides }, b"\x05\x10topic-identifier\x01\x01k\x01v"),
+            (Record::TopicDeleted(topic), b"\x06\x10topic-identifier"),
+            (Record::ProducerIds { next: 1000 }, b"\x07\xd0\x0f"),
+        ];
+        for (record, body) in cases {
+            let (records, stored) = (vec![record], [b"\x01\x01", body].concat());
+            assert_eq!(Record::encode_all(&records), stored, "{records:?}");
+            assert_eq!(Record::decode_all(&stored), Ok(records));
+        }
+    }
+
+    #[test]
+    fn records_of_a_later_release_are_refused_rather_than_skipped() {
+        assert_eq!(Record::decode_all(b"\x02\x00"), Err(DecodeError::Version(2)));
+        assert!(matches!(Record::decode_all(b"\x01\x01\x7f"), Err(DecodeError::Record(_))));
+    }
+}
