@@ -4,6 +4,7 @@
 
 pub mod cli;
 pub mod config;
+pub mod controller;
 pub mod log;
 pub mod metadata;
 pub mod protocol;
