@@ -8,6 +8,7 @@ pub mod controller;
 pub mod log;
 pub mod metadata;
 pub mod protocol;
+pub mod quorum;
 pub mod record;
 pub mod replica;
 pub mod types;
