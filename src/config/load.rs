@@ -231,8 +231,13 @@ fn unsupported(entry: &Entry, key: &Key, value: &str) -> Option<Problem> {
 /// A refused value is replaced by its default for the later checks, so what they say of that key would mislead.
 fn drop_consequences(problems: &mut Problems, refused: usize) {
     let later = problems.errors.split_off(refused);
-    let causes: Vec<String> = problems.errors.iter().map(|error| error.key.clone()).collect();
-    let stands_alone = |problem: &Problem| !causes.iter().any(|key| problem.message.contains(key.as_str()));
+    let explains = |cause: &Problem, problem: &Problem| match cause.key.as_str() {
+        // A file that could not be read leaves all of its keys at their defaults.
+        "" => matches!(cause.origin, Origin::File { .. }),
+        key => problem.message.contains(key),
+    };
+    let causes = problems.errors.clone();
+    let stands_alone = |problem: &Problem| !causes.iter().any(|cause| explains(cause, problem));
     problems.errors.extend(later.into_iter().filter(stands_alone));
 
     let errors = &problems.errors;
@@ -277,9 +282,9 @@ mod tests {
     fn every_problem_is_reported_but_not_its_consequences() {
         let text =
             "node.id=two\ncontroller.quorum.voters=2@a:1\nbroker.rack=\"a\"\nlisteners=SSL://:1\nnum.partition=1";
-        let problems = with_file(text).load().unwrap_err();
+        let problems = Sources { profile: Some("fast".to_owned()), ..with_file(text) }.load().unwrap_err();
         let keys: Vec<_> = problems.errors.iter().map(|error| error.key.as_str()).collect();
-        assert_eq!(keys, ["node.id", "broker.rack", "listeners"]);
+        assert_eq!(keys, ["", "node.id", "broker.rack", "listeners"]);
         assert!(problems.warnings[0].message.ends_with("The nearest is num.partitions"));
     }
 

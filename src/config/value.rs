@@ -13,6 +13,9 @@ use super::table::Key;
 /// The most of a value or an unknown name that a message quotes.
 const QUOTED_MAX_BYTES: usize = 200;
 
+/// A word further than this from every valid one is no typo, and gets the default as its suggestion.
+const TYPO_MAX_EDITS: usize = 2;
+
 /// Endings of keys, each with its unit's name and its size in milliseconds.
 const TIME_UNITS: [(&str, &str, i64); 4] = [
     (".ms", "milliseconds", 1),
@@ -140,16 +143,19 @@ pub(super) fn suggestion(key: &Key, text: &str) -> Option<String> {
     let text = text.trim();
     let lower = shortened(text).to_lowercase();
     let meant = match key.config_type {
-        ConfigType::Boolean => Some(matches!(lower.as_str(), "yes" | "y" | "on" | "1" | "enabled").to_string()),
+        ConfigType::Boolean => match lower.as_str() {
+            "yes" | "y" | "on" | "1" | "enabled" => Some("true".to_owned()),
+            "no" | "n" | "off" | "0" | "disabled" => Some("false".to_owned()),
+            _ => None,
+        },
         ConfigType::Short | ConfigType::Int | ConfigType::Long => quantity(key.name, &lower),
         ConfigType::Double => Some(text.replace(',', ".")),
         ConfigType::List if key.valid.is_empty() => Some(text.trim_matches([',', ' ']).to_owned()),
-        _ => key
-            .valid
-            .trim_start_matches("anycase:")
-            .split('|')
-            .map(str::to_owned)
-            .min_by_key(|word| strsim::osa_distance(&word.to_lowercase(), &lower)),
+        _ => {
+            let words = key.valid.trim_start_matches("anycase:").split('|');
+            let closest = words.map(|word| (strsim::osa_distance(&word.to_lowercase(), &lower), word)).min();
+            closest.filter(|&(edits, _)| edits <= TYPO_MAX_EDITS).map(|(_, word)| word.to_owned())
+        }
     };
     let lowest = key.valid.split_once("..").map(|(low, _)| low);
     [meant.as_deref(), key.default, lowest].into_iter().flatten().find_map(|value| canonical(key, value).ok())
@@ -241,6 +247,7 @@ mod tests {
             ("delete.topic.enable", "no", "false"),
             ("ringway.log.io.mode", "DIRECT", "direct"),
             ("ringway.shards", "0", "1"),
+            ("log.cleanup.policy", "foo", "delete"),
         ] {
             assert_eq!(suggestion(known(Scope::Broker, name), text).as_deref(), Some(expected), "{name}");
         }
