@@ -49,6 +49,8 @@ enum Command {
     Run(Run),
     /// Reads a topic from offset 0 to its end, and counts the records.
     Count(Topic),
+    /// Deletes a topic.
+    Delete(Topic),
     /// Retries until every partition has acknowledged a write. The broker need not be up yet.
     WriteEach {
         #[command(flatten)]
@@ -123,6 +125,7 @@ fn execute(Options { bootstrap, command }: Options) -> Result<Value> {
             report.and_then(|report| deleted.map(|()| report))
         }
         Command::Count(topic) => Ok(json!({ "records": fetch::read_back(bootstrap, &topic, 1)?.records })),
+        Command::Delete(topic) => topic.delete(bootstrap).map(|()| json!({})),
         Command::WriteEach { topic, create } => {
             // The caller launches the broker, so it needs times on a clock that both can read.
             let started_at_s = unix_seconds()?;
