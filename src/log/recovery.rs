@@ -313,7 +313,8 @@ impl Recovery<'_> {
         let Some(flaw) = scanned.flaw else { return Ok(()) };
         segment.file.cut(size_bytes)?;
         // After a crash in direct mode every partition ends in zeros, which deserve neither a warning nor a sync.
-        if flaw == Flaw::Zeros && scanned.index.next_offset() >= self.checkpoint.recovery_point {
+        let is_padding = flaw == Flaw::Zeros && self.dir.folder.io_mode == IoMode::Direct;
+        if is_padding && scanned.index.next_offset() >= self.checkpoint.recovery_point {
             return Ok(());
         }
         tracing::warn!(
