@@ -5,6 +5,8 @@
 pub mod checkpoint;
 mod claim;
 mod directory;
+#[cfg(test)]
+mod disk_tests;
 mod envelope;
 pub mod file;
 pub mod folder;
