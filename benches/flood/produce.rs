@@ -58,9 +58,12 @@ pub fn request(topic: &Topic, partitions: &[i32], batch: &Bytes) -> ProduceReque
 }
 
 /// The answer for each batch of a request that carried `batches`.
-pub fn answers(response: &ProduceResponse, batches: usize) -> Result<&[PartitionProduceResponse]> {
-    match response.responses.as_slice() {
-        [topic] if topic.partition_responses.len() == batches => Ok(&topic.partition_responses),
-        _ => Err(format!("a Produce of {batches} batches did not get one answer for each").into()),
+///
+/// Apache may list a topic twice, when it learns of the topic in the middle of the request.
+pub fn answers(response: &ProduceResponse, batches: usize) -> Result<impl Iterator<Item = &PartitionProduceResponse>> {
+    let answers = response.responses.iter().flat_map(|topic| &topic.partition_responses);
+    match answers.clone().count() {
+        count if count == batches => Ok(answers),
+        count => Err(format!("a Produce of {batches} batches got {count} answers").into()),
     }
 }
