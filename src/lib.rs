@@ -2,13 +2,19 @@
 //!
 //! `docs/architecture.md` explains how the modules fit together.
 
+pub mod api;
+pub mod broker;
 pub mod cli;
 pub mod config;
 pub mod controller;
 pub mod log;
 pub mod metadata;
+pub mod network;
 pub mod protocol;
+pub mod purgatory;
 pub mod quorum;
 pub mod record;
 pub mod replica;
+pub mod runtime;
+pub mod shard;
 pub mod types;

@@ -2,6 +2,7 @@
 
 mod check;
 mod source;
+mod start;
 
 use std::process::ExitCode;
 
@@ -16,6 +17,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a node until SIGTERM or SIGINT
+    Start(source::SourceArgs),
     /// Print the effective settings and every problem with them, without starting anything
     Check(check::CheckArgs),
 }
@@ -23,6 +26,7 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     match Arguments::parse().command {
+        Command::Start(source) => start::run(&source),
         Command::Check(args) => check::run(&args),
     }
 }

@@ -13,11 +13,17 @@ pub mod folder;
 mod identity;
 pub mod index;
 mod index_files;
+mod live;
 pub mod names;
 pub mod partition_dir;
+mod records;
 pub mod recovery;
 pub mod scan;
 pub mod seal;
 pub mod snapshot;
 pub mod startup;
+pub mod storage;
 mod walk;
+
+pub use live::{Appended, Log, ReadError, Unavailable, close_idle_segments};
+pub use records::{Piece, Records};

@@ -1,0 +1,44 @@
+//! ApiVersions: which requests this listener serves.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
+use kafka_protocol::protocol::Request;
+
+use super::{Context, served};
+
+pub const VERSIONS: RangeInclusive<i16> = 0..=4;
+const NAMES_SOFTWARE_SINCE: i16 = 3;
+
+pub async fn handle(context: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
+    let software = [&request.client_software_name, &request.client_software_version];
+    if context.version >= NAMES_SOFTWARE_SINCE && !software.into_iter().all(|text| is_software_label(text)) {
+        return ApiVersionsResponse::default().with_error_code(ResponseError::InvalidRequest.code());
+    }
+    let mut api_keys: Vec<_> = served(context.listener).map(|(key, versions)| advertise(*key, versions)).collect();
+    api_keys.sort_by_key(|api| api.api_key);
+    ApiVersionsResponse::default().with_api_keys(api_keys)
+}
+
+/// The answer, at version 0, that tells a newer client which version to ask again with.
+pub fn unsupported_version() -> ApiVersionsResponse {
+    ApiVersionsResponse::default()
+        .with_error_code(ResponseError::UnsupportedVersion.code())
+        .with_api_keys(vec![advertise(ApiVersionsRequest::KEY, &VERSIONS)])
+}
+
+fn advertise(key: i16, versions: &RangeInclusive<i16>) -> ApiVersion {
+    // Like Apache, claim Produce from version 0: older librdkafka stops compressing if it does not see that.
+    let oldest = if key == ProduceRequest::KEY { 0 } else { *versions.start() };
+    ApiVersion::default().with_api_key(key).with_min_version(oldest).with_max_version(*versions.end())
+}
+
+/// Letters and digits, with dots and dashes allowed between them.
+fn is_software_label(text: &str) -> bool {
+    let is_plain = |character: char| character.is_ascii_alphanumeric();
+    text.starts_with(is_plain)
+        && text.ends_with(is_plain)
+        && text.chars().all(|character| is_plain(character) || matches!(character, '.' | '-'))
+}

@@ -1,0 +1,140 @@
+//! Encodes a Fetch response around its records, which stay where they are: in a file, or in a buffer of their own.
+
+use bytes::{BufMut, BytesMut};
+use kafka_protocol::ResponseError;
+
+use super::session::{PartitionKey, TopicKey};
+use crate::log::Piece;
+use crate::shard::Fetched;
+
+const START_OFFSET_SINCE: i16 = 5;
+const STORAGE_ERROR_SINCE: i16 = 6;
+const SESSIONS_SINCE: i16 = 7;
+const PREFERRED_REPLICA_SINCE: i16 = 11;
+const FLEXIBLE_SINCE: i16 = 12;
+/// Enough for most partitions' fields, and for the fields before them.
+const USUAL_FIELDS_BYTES: usize = 64;
+
+pub struct Reply {
+    correlation_id: i32,
+    version: i16,
+    is_read_committed: bool,
+    pub error: Option<ResponseError>,
+    pub session_id: i32,
+    pub partitions: Vec<(PartitionKey, Result<Fetched, ResponseError>)>,
+}
+
+impl Reply {
+    pub fn new(correlation_id: i32, version: i16, is_read_committed: bool) -> Self {
+        Self { correlation_id, version, is_read_committed, error: None, session_id: 0, partitions: Vec::new() }
+    }
+
+    /// Gives the frame without its records, and the records with the positions at which they belong.
+    pub fn encode(mut self) -> (BytesMut, Vec<(usize, Piece)>) {
+        let envelope = BytesMut::with_capacity(USUAL_FIELDS_BYTES * (self.partitions.len() + 1));
+        let mut writer = Writer { version: self.version, envelope, records: Vec::new() };
+        writer.envelope.put_i32(0);
+        writer.envelope.put_i32(self.correlation_id);
+        writer.no_tags();
+        // The throttle time.
+        writer.envelope.put_i32(0);
+        if self.version >= SESSIONS_SINCE {
+            writer.envelope.put_i16(self.error.map_or(0, |error| error.code()));
+            writer.envelope.put_i32(self.session_id);
+        }
+        let same_topic = |((left, _), _): &(PartitionKey, _), ((right, _), _): &(PartitionKey, _)| left == right;
+        writer.length(Some(self.partitions.chunk_by(same_topic).count()));
+        for partitions in self.partitions.chunk_by_mut(same_topic) {
+            writer.topic(&partitions[0].0.0);
+            writer.length(Some(partitions.len()));
+            for ((_, index), result) in partitions {
+                writer.partition(*index, result, self.is_read_committed);
+            }
+            writer.no_tags();
+        }
+        writer.no_tags();
+
+        let Writer { mut envelope, records, .. } = writer;
+        let size_bytes = envelope.len() - 4 + records.iter().map(|(_, piece)| piece.len()).sum::<usize>();
+        envelope[..4].copy_from_slice(&(size_bytes as u32).to_be_bytes());
+        (envelope, records)
+    }
+}
+
+struct Writer {
+    version: i16,
+    envelope: BytesMut,
+    records: Vec<(usize, Piece)>,
+}
+
+impl Writer {
+    fn topic(&mut self, topic: &TopicKey) {
+        match topic {
+            TopicKey::Id(id) => self.envelope.put_slice(id.as_bytes()),
+            TopicKey::Name(name) => {
+                if self.version >= FLEXIBLE_SINCE {
+                    self.length(Some(name.len()));
+                } else {
+                    self.envelope.put_i16(name.len() as i16);
+                }
+                self.envelope.put_slice(name.as_bytes());
+            }
+        }
+    }
+
+    fn partition(&mut self, index: i32, result: &mut Result<Fetched, ResponseError>, is_read_committed: bool) {
+        self.envelope.put_i32(index);
+        self.envelope.put_i16(match result {
+            Ok(_) => 0,
+            Err(ResponseError::KafkaStorageError) if self.version < STORAGE_ERROR_SINCE => {
+                ResponseError::NotLeaderOrFollower.code()
+            }
+            Err(error) => error.code(),
+        });
+        let mut fetched = result.as_mut().ok();
+        let high_watermark = fetched.as_ref().map_or(-1, |fetched| fetched.high_watermark.0);
+        self.envelope.put_i64(high_watermark);
+        // Without transactions, the last stable offset is the high watermark and nothing is ever aborted.
+        self.envelope.put_i64(high_watermark);
+        if self.version >= START_OFFSET_SINCE {
+            self.envelope.put_i64(fetched.as_ref().map_or(-1, |fetched| fetched.start_offset.0));
+        }
+        self.length((is_read_committed && fetched.is_some()).then_some(0));
+        if self.version >= PREFERRED_REPLICA_SINCE {
+            self.envelope.put_i32(-1);
+        }
+        let records = fetched.as_mut().map(|fetched| std::mem::take(&mut fetched.records)).unwrap_or_default();
+        self.length(Some(records.size_bytes()));
+        self.records.extend(records.pieces.into_iter().map(|piece| (self.envelope.len(), piece)));
+        match fetched.and_then(|fetched| fetched.diverging_epoch) {
+            // Only flexible versions can name the epoch that they last fetched.
+            Some((epoch, end_offset)) => {
+                // One tagged field, with tag 0 and 13 bytes, the last of which counts its own tags.
+                self.envelope.put_slice(&[1, 0, 13]);
+                self.envelope.put_i32(epoch.0);
+                self.envelope.put_i64(end_offset.0);
+                self.no_tags();
+            }
+            None => self.no_tags(),
+        }
+    }
+
+    /// The length of a list or of bytes, where `None` is null.
+    fn length(&mut self, length: Option<usize>) {
+        if self.version < FLEXIBLE_SINCE {
+            return self.envelope.put_i32(length.map_or(-1, |length| length as i32));
+        }
+        let mut rest = length.map_or(0, |length| length + 1);
+        while rest >= 0x80 {
+            self.envelope.put_u8(rest as u8 | 0x80);
+            rest >>= 7;
+        }
+        self.envelope.put_u8(rest as u8);
+    }
+
+    fn no_tags(&mut self) {
+        if self.version >= FLEXIBLE_SINCE {
+            self.envelope.put_u8(0);
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Fetch: reads from the owners of the partitions, parks if they have too little, and reads again.
+
+mod encode;
+mod session;
+
+use std::future::poll_fn;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
+
+pub use session::FetchSessions;
+
+use self::encode::Reply;
+use self::session::{Session, TopicKey};
+use super::{Context, Output, Refusal, Request, decode};
+use crate::purgatory::FetchWait;
+use crate::runtime::{self, lanes::Waiter};
+use crate::shard::{ByShard, Fetched, Read, Shard};
+
+pub const VERSIONS: RangeInclusive<i16> = 4..=18;
+const TOPIC_IDS_SINCE: i16 = 13;
+const READ_COMMITTED: i8 = 1;
+
+/// What a request says about all of its partitions.
+#[derive(Clone, Copy)]
+struct Limits {
+    max_bytes: usize,
+    min_bytes: usize,
+    max_wait: Duration,
+    /// The sender claims to be a follower, which one node cannot have.
+    is_from_replica: bool,
+}
+
+pub async fn answer(
+    context: &Context,
+    Request { head, frame }: Request,
+    sessions: &mut FetchSessions,
+    output: &mut Output,
+) -> Result<(), Refusal> {
+    let node = context.shard.node;
+    let (request, _permit) = decode::<FetchRequest>(&node.memory, frame, head.version).await?;
+    let max_bytes = at_least_zero(request.max_bytes).min(node.config.fetch_max_bytes);
+    let limits = Limits {
+        max_bytes,
+        min_bytes: at_least_zero(request.min_bytes).min(max_bytes),
+        max_wait: Duration::from_millis(at_least_zero(request.max_wait_ms) as u64),
+        is_from_replica: request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0,
+    };
+    let mut reply = Reply::new(head.correlation_id, head.version, request.isolation_level == READ_COMMITTED);
+    match sessions.take(request, head.version >= TOPIC_IDS_SINCE, node.session_room()) {
+        Ok(mut session) => {
+            let fetched = fetch(context.shard, &session, limits).await;
+            reply.session_id = session.id();
+            reply.partitions = session.select(fetched);
+            sessions.put_back(session);
+        }
+        Err(error) => reply.error = Some(error),
+    }
+    let (envelope, records) = reply.encode();
+    output.splice(envelope, records);
+    Ok(())
+}
+
+fn at_least_zero(number: i32) -> usize {
+    usize::try_from(number).unwrap_or(0)
+}
+
+/// Cancels a wait however the fetch ends, a closed connection included.
+struct Parked(Arc<FetchWait>);
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+async fn fetch(shard: &'static Shard, session: &Session, limits: Limits) -> Vec<Result<Fetched, ResponseError>> {
+    if limits.min_bytes > 0 && !limits.max_wait.is_zero() && !session.is_empty() {
+        let waiter = Waiter::default();
+        let waker = waiter.remote();
+        let parked = Parked(FetchWait::new(limits.min_bytes, move || waker.wake()));
+        let fetched = read(shard, session, limits, Some(&parked.0)).await;
+        if fetched.iter().map(Fetched::credit_bytes).fold(0, usize::saturating_add) >= limits.min_bytes {
+            return fetched;
+        }
+        drop(fetched);
+        let over = poll_fn(|context| {
+            waiter.register(context);
+            if parked.0.is_over() { Poll::Ready(()) } else { Poll::Pending }
+        });
+        runtime::timeout(limits.max_wait, over).await;
+    }
+    read(shard, session, limits, None).await
+}
+
+/// Gives one result for each of the session's partitions, in its order.
+async fn read(
+    shard: &'static Shard,
+    session: &Session,
+    limits: Limits,
+    wait: Option<&Arc<FetchWait>>,
+) -> Vec<Result<Fetched, ResponseError>> {
+    let mut results = Vec::new();
+    let mut reads = ByShard::default();
+    let view = shard.view();
+    for ((topic, index), position) in session.positions() {
+        let placed = match topic {
+            TopicKey::Name(name) => view.by_name(name),
+            TopicKey::Id(id) => view.by_id(*id),
+        };
+        results.push(Err(match placed.and_then(|placed| placed.owner(*index)) {
+            Err(error) => error,
+            Ok(_) if limits.is_from_replica && position.leader_epoch.is_some() => ResponseError::UnknownLeaderEpoch,
+            Ok(owner) => {
+                if !limits.is_from_replica {
+                    reads.push(owner.shard, (results.len(), Read { partition: owner.partition, position: *position }));
+                }
+                ResponseError::NotLeaderOrFollower
+            }
+        }));
+    }
+    drop(view);
+    let ask = |(owner, reads)| {
+        let wait = wait.cloned();
+        shard.on(owner, move |owner| owner.read_all(reads, limits.max_bytes, wait))
+    };
+    for answers in reads.into_iter().map(ask).collect::<Vec<_>>() {
+        answers.await.into_iter().for_each(|(place, result)| results[place] = result);
+    }
+    spend_in_order(&mut results, limits.max_bytes);
+    results
+}
+
+/// Each owner had all of `max_bytes` to spend. Only the first batch of the whole reply may exceed the limits.
+fn spend_in_order(results: &mut [Result<Fetched, ResponseError>], max_bytes: usize) {
+    let mut spent_bytes = 0;
+    for fetched in results.iter_mut().flatten() {
+        if spent_bytes > 0 {
+            fetched.records.limit(max_bytes.saturating_sub(spent_bytes).min(fetched.max_bytes));
+        }
+        spent_bytes += fetched.records.size_bytes();
+    }
+}

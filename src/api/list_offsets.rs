@@ -1,0 +1,66 @@
+//! ListOffsets: the start or end of a partition, or the first record from some time on.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
+use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
+
+use super::Context;
+use crate::shard::Lookup;
+use crate::types::LeaderEpoch;
+
+pub const VERSIONS: RangeInclusive<i16> = 1..=10;
+const LEADER_EPOCH_SINCE: i16 = 4;
+
+pub async fn handle(context: &Context, request: ListOffsetsRequest) -> ListOffsetsResponse {
+    let asked = || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |asked| (topic, asked)));
+    let mut mentions = HashMap::<_, usize>::new();
+    asked().for_each(|(topic, asked)| *mentions.entry((&topic.name, asked.partition_index)).or_default() += 1);
+
+    let view = context.shard.view();
+    let questions = asked().map(|(topic, asked)| {
+        if mentions[&(&topic.name, asked.partition_index)] > 1 {
+            return Err(ResponseError::InvalidRequest);
+        }
+        let lookup = lookup(asked.timestamp, context.version)?;
+        let owner = view.by_name(&topic.name)?.owner(asked.partition_index)?;
+        Ok((owner, (LeaderEpoch::from_wire(asked.current_leader_epoch), lookup)))
+    });
+    let found = context.shard.ask_owners(questions, |partition, (epoch, lookup)| async move {
+        partition.check_leader_epoch(epoch)?;
+        partition.look_up(lookup).await
+    });
+
+    let mut found = found.await.into_iter();
+    let topics = request.topics.iter().map(|topic| {
+        let partitions = topic.partitions.iter().zip(&mut found).map(|(asked, found)| {
+            let answer = ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
+            match found {
+                Ok(Some(found)) => {
+                    let epoch = found.leader_epoch.filter(|_| context.version >= LEADER_EPOCH_SINCE);
+                    let answer = answer.with_offset(found.offset.0).with_timestamp(found.timestamp);
+                    answer.with_leader_epoch(LeaderEpoch::to_wire(epoch))
+                }
+                Ok(None) => answer,
+                Err(error) => answer.with_error_code(error.code()),
+            }
+        });
+        ListOffsetsTopicResponse::default().with_name(topic.name.clone()).with_partitions(partitions.collect())
+    });
+    ListOffsetsResponse::default().with_topics(topics.collect())
+}
+
+/// Reads a timestamp. The negative ones are requests of their own, each known from some version on.
+fn lookup(timestamp: i64, version: i16) -> Result<Lookup, ResponseError> {
+    match (timestamp, version) {
+        (0.., _) => Ok(Lookup::Time(timestamp)),
+        (-1, _) => Ok(Lookup::End),
+        // The second is the start of what is stored locally, which is everything.
+        (-2, _) | (-4, 8..) => Ok(Lookup::Start),
+        (-3, 7..) => Ok(Lookup::MaxTimestamp),
+        (-5, 9..) => Ok(Lookup::LastTiered),
+        _ => Err(ResponseError::UnsupportedVersion),
+    }
+}

@@ -1,0 +1,138 @@
+//! The requests: one file each, with its versions beside the handler.
+
+mod context;
+mod fetch;
+mod output;
+pub mod produce;
+
+use std::ops::RangeInclusive;
+
+use bytes::Bytes;
+use kafka_protocol::messages::{self, ApiKey, ApiVersionsRequest, FetchRequest, ProduceRequest};
+use kafka_protocol::protocol::Request as Message;
+
+pub use context::Context;
+pub use fetch::FetchSessions;
+pub use output::Output;
+
+use crate::config::Listener;
+use crate::protocol::{self, EncodeError, Malformed, RequestHead};
+use crate::runtime::Permit;
+use crate::shard::Memory;
+
+/// A request up to this size is copied out of the block that it was read into.
+const DETACHED_MAX_BYTES: usize = 64 << 10;
+
+/// Why a request gets no answer, and its connection is closed.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("its request is malformed: {0}")]
+    Malformed(#[from] Malformed),
+    #[error("it sent version {version} of {}, which this listener does not serve", request_name(*.api_key))]
+    NotServed { api_key: i16, version: i16 },
+    #[error("a produce with acks=0 failed, and closing is the only way to say so: {0}")]
+    UnacknowledgedFailure(String),
+    #[error(transparent)]
+    Unencodable(#[from] EncodeError),
+}
+
+fn request_name(api_key: i16) -> String {
+    ApiKey::try_from(api_key).map_or_else(|()| format!("request {api_key}"), |key| format!("{key:?}"))
+}
+
+/// Declares the modules of the plain requests, the table of all that are served, and the dispatch.
+macro_rules! requests {
+    ($($module:ident: $request:ident,)*) => {
+        $(mod $module;)*
+
+        const SERVED: &[(i16, RangeInclusive<i16>)] = &[
+            (ProduceRequest::KEY, produce::VERSIONS),
+            (FetchRequest::KEY, fetch::VERSIONS),
+            $((messages::$request::KEY, $module::VERSIONS),)*
+        ];
+
+        async fn dispatch(context: &Context, request: Request, output: &mut Output) -> Result<(), Refusal> {
+            match request.head.api_key {
+                // Boxed, or every connection's task would be as large as the largest handler.
+                $(messages::$request::KEY => Box::pin(run(context, request, output, $module::handle)).await,)*
+                api_key => Err(Refusal::NotServed { api_key, version: request.head.version }),
+            }
+        }
+    };
+}
+
+requests! {
+    api_versions: ApiVersionsRequest,
+    delete_records: DeleteRecordsRequest,
+    describe_log_dirs: DescribeLogDirsRequest,
+    init_producer_id: InitProducerIdRequest,
+    list_offsets: ListOffsetsRequest,
+    offset_for_leader_epoch: OffsetForLeaderEpochRequest,
+}
+
+/// The requests of a listener, with their versions. A quorum of one has no business on its controller listener.
+fn served(listener: &Listener) -> impl Iterator<Item = &'static (i16, RangeInclusive<i16>)> {
+    SERVED.iter().filter(|(key, _)| !listener.is_controller || *key == ApiVersionsRequest::KEY)
+}
+
+fn is_served(head: &RequestHead, listener: &Listener) -> bool {
+    served(listener).any(|(key, versions)| *key == head.api_key && versions.contains(&head.version))
+}
+
+/// Whether the request goes to [`produce::start`] rather than to [`answer`].
+pub fn is_produce(head: &RequestHead, listener: &Listener) -> bool {
+    head.api_key == ProduceRequest::KEY && is_served(head, listener)
+}
+
+/// Any request but a produce, not yet decoded.
+pub struct Request {
+    head: RequestHead,
+    frame: Bytes,
+}
+
+impl Request {
+    /// A request may stay parked for minutes, and must not keep its neighbours' memory meanwhile.
+    pub fn detach(mut head: RequestHead, frame: Bytes) -> Self {
+        head.client_id = head.client_id.map(|id| id.to_string().into());
+        Self { head, frame: if frame.len() <= DETACHED_MAX_BYTES { Bytes::copy_from_slice(&frame) } else { frame } }
+    }
+}
+
+/// Handles `request`, and appends its reply to `output`.
+pub async fn answer(
+    context: &Context,
+    request: Request,
+    sessions: &mut FetchSessions,
+    output: &mut Output,
+) -> Result<(), Refusal> {
+    let RequestHead { api_key, version, correlation_id, .. } = request.head;
+    if !is_served(&request.head, context.listener) {
+        return match api_key {
+            ApiVersionsRequest::KEY => output.respond(correlation_id, 0, &api_versions::unsupported_version()),
+            _ => Err(Refusal::NotServed { api_key, version }),
+        };
+    }
+    // The size of a reply is known only once it is built, so wait here while unsent ones fill their share.
+    context.shard.node.memory.replies.reserve(0).await;
+    match api_key {
+        FetchRequest::KEY => Box::pin(fetch::answer(context, request, sessions, output)).await,
+        _ => dispatch(context, request, output).await,
+    }
+}
+
+async fn run<R: Message>(
+    context: &Context,
+    Request { head, frame }: Request,
+    output: &mut Output,
+    handle: impl AsyncFnOnce(&Context, R) -> R::Response,
+) -> Result<(), Refusal> {
+    let (request, _permit) = decode(&context.shard.node.memory, frame, head.version).await?;
+    output.respond(head.correlation_id, head.version, &handle(context, request).await)
+}
+
+/// Decodes a request once there is memory for its elements, and for their answers.
+async fn decode<R: Message>(memory: &Memory, frame: Bytes, version: i16) -> Result<(R, Option<Permit>), Refusal> {
+    let guarded = protocol::guard::<R>(frame, version, memory.elements_max())?;
+    let permit = memory.reserve_elements(guarded.elements()).await;
+    Ok((guarded.decode()?, permit))
+}

@@ -1,0 +1,171 @@
+//! Produce: checks each batch on the connection's shard, and hands it to the shard that owns its partition.
+
+use std::ops::RangeInclusive;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::produce_request::PartitionProduceData;
+use kafka_protocol::messages::produce_response::{
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use smallvec::SmallVec;
+
+use super::{Output, Refusal, decode};
+use crate::metadata::Topic;
+use crate::protocol::{ApiError, RequestHead};
+use crate::record::{BatchError, CheckedBatch, RECORD_ERRORS_MAX};
+use crate::runtime::{self, Permit};
+use crate::shard::{Append, ByShard, Outcomes, Shard};
+use crate::types::Offset;
+
+pub const VERSIONS: RangeInclusive<i16> = 3..=13;
+const STORAGE_ERROR_SINCE: i16 = 4;
+const TOPIC_IDS_SINCE: i16 = 13;
+
+/// Where a partition's answer goes: the index of its topic in the response, and its own.
+type Place = (usize, usize);
+
+/// A produce whose batches are with their owners.
+pub struct PendingProduce {
+    correlation_id: i32,
+    version: i16,
+    acks: i16,
+    response: ProduceResponse,
+    owners: SmallVec<[Outcomes<Place>; 2]>,
+    _permit: Option<Permit>,
+}
+
+/// Sends off every batch of a request. It waits for memory and for the page cache, never for a write.
+pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Result<PendingProduce, Refusal> {
+    let RequestHead { version, correlation_id, .. } = head;
+    let memory = &shard.node.memory;
+    let in_frame = frame.as_ptr_range();
+    let (request, permit) = decode::<ProduceRequest>(memory, frame, version).await?;
+    shard.node.storage.page_cache_room().await;
+
+    let ProduceRequest { acks, transactional_id, topic_data, .. } = request;
+    let rules = Rules { version, acks, has_transactional_id: transactional_id.is_some() };
+    let response = ProduceResponse::default().with_responses(Vec::with_capacity(topic_data.len()));
+    let mut pending =
+        PendingProduce { correlation_id, version, acks, response, owners: SmallVec::new(), _permit: permit };
+    let mut appends = ByShard::default();
+    // A limit for each batch would let many tiny bad batches draw a reply far larger than the request.
+    let mut blames_left = RECORD_ERRORS_MAX;
+    let view = shard.view();
+    for topic in topic_data.into_iter().filter(|topic| !topic.partition_data.is_empty()) {
+        let placed = if version >= TOPIC_IDS_SINCE { view.by_id(topic.topic_id) } else { view.by_name(&topic.name) };
+        let mut answers = Vec::with_capacity(topic.partition_data.len());
+        for PartitionProduceData { index, records, .. } in topic.partition_data {
+            let place = (pending.response.responses.len(), answers.len());
+            let mut answer = PartitionProduceResponse::default().with_index(index).with_base_offset(-1);
+            let checked = placed.and_then(|placed| Ok((placed.owner(index)?, &placed.topic)));
+            let checked = checked.map_err(|kind| BatchError::from(ApiError::from(kind)));
+            match checked.and_then(|(owner, topic)| Ok((owner, rules.check(shard, topic, records)?))) {
+                Ok((owner, mut batch)) => {
+                    if !in_frame.contains(&batch.bytes.as_ptr()) {
+                        // A rewritten batch can be far larger than what was sent. Those before it
+                        // go first, because the memory to wait for may be theirs.
+                        pending.send(shard, std::mem::take(&mut appends));
+                        batch.bytes = Permit::attach(memory.replies.reserve(batch.bytes.len()).await, batch.bytes);
+                    }
+                    appends.push(owner.shard, (place, Append { partition: owner.partition, batch }));
+                }
+                Err(mut error) => {
+                    error.record_errors.truncate(blames_left);
+                    blames_left -= error.record_errors.len();
+                    refuse(&mut answer, error);
+                }
+            }
+            answers.push(answer);
+            runtime::yield_if_needed().await;
+        }
+        let answered = TopicProduceResponse::default().with_name(topic.name).with_topic_id(topic.topic_id);
+        pending.response.responses.push(answered.with_partition_responses(answers));
+    }
+    pending.send(shard, appends);
+    Ok(pending)
+}
+
+struct Rules {
+    version: i16,
+    acks: i16,
+    has_transactional_id: bool,
+}
+
+impl Rules {
+    fn check(&self, shard: &Shard, topic: &Topic, records: Option<Bytes>) -> Result<CheckedBatch, BatchError> {
+        let refusal = |kind, message: String| Err(ApiError::new(kind, message).into());
+        if !(-1..=1).contains(&self.acks) {
+            return refusal(ResponseError::InvalidRequiredAcks, format!("acks is {}, not 0, 1 or -1.", self.acks));
+        }
+        if topic.is_internal {
+            let message = format!("Only the broker writes to the internal topic {}.", topic.name);
+            return refusal(ResponseError::InvalidTopicException, message);
+        }
+        let batch = shard.checker().check(records, &topic.config, self.version, runtime::now().wall_ms)?;
+        match (batch.header.is_transactional(), self.has_transactional_id) {
+            (false, _) => Ok(batch),
+            (true, false) => refusal(
+                ResponseError::TransactionalIdAuthorizationFailed,
+                "The batch is transactional, but the request has no transactional id.".into(),
+            ),
+            (true, true) => refusal(ResponseError::InvalidTxnState, "This broker has no transactions.".into()),
+        }
+    }
+}
+
+fn refuse(answer: &mut PartitionProduceResponse, BatchError { error, record_errors }: BatchError) {
+    answer.error_code = error.code();
+    answer.error_message = error.wire_message();
+    let blame = |(index, message): (i32, String)| {
+        BatchIndexAndErrorMessage::default()
+            .with_batch_index(index)
+            .with_batch_index_error_message(Some(message.into()))
+    };
+    answer.record_errors = record_errors.into_iter().map(blame).collect();
+}
+
+impl PendingProduce {
+    fn send(&mut self, shard: &'static Shard, appends: ByShard<(Place, Append)>) {
+        self.owners.extend(appends.into_iter().map(|(owner, appends)| shard.append_on(owner, appends)));
+    }
+
+    /// Ready once every batch is written or refused.
+    pub fn poll_written(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        while let Some(owner) = self.owners.last_mut() {
+            for ((topic, partition), outcome) in ready!(Pin::new(owner).poll(context)).expect("owners answer") {
+                let answer = &mut self.response.responses[topic].partition_responses[partition];
+                answer.log_start_offset = Offset::to_wire(outcome.start_offset);
+                match outcome.appended {
+                    Ok(appended) => {
+                        answer.base_offset = appended.base_offset.0;
+                        answer.log_append_time_ms = appended.log_append_time.unwrap_or(-1);
+                    }
+                    Err(mut error) => {
+                        if error.kind == ResponseError::KafkaStorageError && self.version < STORAGE_ERROR_SINCE {
+                            error.kind = ResponseError::NotLeaderOrFollower;
+                        }
+                        refuse(answer, error.into());
+                    }
+                }
+            }
+            self.owners.pop();
+        }
+        Poll::Ready(())
+    }
+
+    pub fn answer(self, output: &mut Output) -> Result<(), Refusal> {
+        if self.acks != 0 {
+            return output.respond(self.correlation_id, self.version, &self.response);
+        }
+        let mut answers = self.response.responses.iter().flat_map(|topic| &topic.partition_responses);
+        let failure = answers.find_map(|answer| Some((ResponseError::try_from_code(answer.error_code)?, answer)));
+        failure.map_or(Ok(()), |(kind, answer)| {
+            let cause = answer.error_message.as_ref().map_or_else(|| kind.to_string(), ToString::to_string);
+            Err(Refusal::UnacknowledgedFailure(cause))
+        })
+    }
+}

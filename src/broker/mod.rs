@@ -1,0 +1,47 @@
+//! Starting and stopping a node.
+
+mod plan;
+mod start;
+mod stop;
+
+use std::io;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::config::BrokerConfig;
+use crate::log::folder::FolderError;
+use crate::log::startup::RecoveryError;
+use crate::network::BindError;
+use crate::quorum::QuorumError;
+use crate::runtime::StartError;
+
+/// Why a node did not start, or did not stop cleanly. Each says what to do about it.
+#[derive(Debug, thiserror::Error)]
+pub enum BrokerError {
+    #[error("ringway.cpus names CPU {cpu}, but this process may use only {allowed:?}\n  try: leave ringway.cpus unset")]
+    CpuNotAllowed { cpu: usize, allowed: &'static [usize] },
+    #[error(transparent)]
+    Shard(#[from] StartError),
+    #[error(transparent)]
+    Bind(#[from] BindError),
+    #[error(transparent)]
+    Folder(#[from] FolderError),
+    #[error(transparent)]
+    Quorum(#[from] QuorumError),
+    #[error(transparent)]
+    Recovery(#[from] RecoveryError),
+    #[error("cannot start: {0}\n  try: raise `ulimit -n` and `ulimit -u`")]
+    Resources(#[from] io::Error),
+    #[error("a log folder was not synced, so the next start will check it; the lines above give the cause")]
+    Unsynced,
+}
+
+/// Runs a node until SIGTERM or SIGINT.
+pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
+    // Listening from the first moment makes a signal during recovery a clean stop too.
+    let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    let running = start::start(config)?;
+    signals.forever().next();
+    stop::stop(running)
+}

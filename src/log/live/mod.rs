@@ -1,0 +1,271 @@
+//! A partition's log while the broker runs. Only the shard that owns the partition touches it.
+//!
+//! - An append gets its offset and its place at once, and is queued. One writer empties the queue in order.
+//! - Readers, and acknowledgements, go by what is written, never by what is assigned.
+//! - Seals, syncs and deletions take turns on helper threads, in the order in which they fell due.
+
+mod append;
+mod direct;
+mod open;
+mod read;
+mod recent;
+mod retention;
+mod search;
+mod sync;
+mod write;
+
+use std::cell::{Ref, RefCell};
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+pub use append::Appended;
+pub use open::close_idle_segments;
+pub use read::ReadError;
+
+use self::direct::DirectWriter;
+use self::recent::Recent;
+use super::checkpoint::CheckpointEntry;
+use super::file::SegmentFile;
+use super::index::SegmentIndex;
+use super::partition_dir::PartitionDir;
+use super::recovery::{Recovered, SegmentSummary};
+use super::snapshot::Snapshot;
+use super::storage::{Disk, Storage};
+use crate::config::TopicConfig;
+use crate::record::{NO_TIMESTAMP, PREFIX_BYTES};
+use crate::replica::epochs::Epochs;
+use crate::replica::producers::Producers;
+use crate::runtime::{self, Notify, Permit, Turns};
+use crate::types::{LeaderEpoch, Offset};
+
+pub struct Log {
+    pub dir: PartitionDir,
+    storage: &'static Storage,
+    disk: &'static Disk,
+    state: RefCell<State>,
+    /// Called with the number of bytes written whenever the end moves, and with none when the log fails.
+    on_progress: Box<dyn Fn(usize)>,
+    /// Woken when the writer has written, entered another segment or stopped.
+    writer_moved: Notify,
+    /// Seals, syncs and deletions.
+    upkeep: Turns,
+    /// Opening older segments for readers.
+    loading: Turns,
+}
+
+struct State {
+    config: Arc<TopicConfig>,
+    /// Oldest first, and never empty. The last is the active one.
+    segments: VecDeque<Segment>,
+    start_offset: Offset,
+    /// The end of what is written, and synced if `flush.messages` asks for that.
+    end_offset: Offset,
+    recovery_point: Offset,
+    producers: Producers,
+    epochs: Epochs,
+    /// The offset that the next append gets.
+    next_offset: Offset,
+    queue: VecDeque<Queued>,
+    /// The segment that the front of the queue belongs to.
+    writing_base: Offset,
+    is_writing: bool,
+    /// Whether the partition has a folder. One that was never written needs none.
+    has_folder: bool,
+    is_closed: bool,
+    /// The newest segment whose name is known to be durable.
+    named_base: Option<Offset>,
+    has_flush_timer: bool,
+    /// How much earlier than `segment.ms` the active segment rolls, as a share of `segment.jitter.ms`.
+    jitter: f32,
+    direct: DirectWriter,
+    recent: Recent,
+}
+
+struct Segment {
+    base_offset: Offset,
+    written_bytes: u64,
+    max_timestamp: i64,
+    /// When it was last appended to.
+    modified_ms: i64,
+    /// When this process created or recovered it.
+    opened_ms: i64,
+    has_file: bool,
+    /// Whether its index is on disk, and may be dropped from memory.
+    is_sealed: bool,
+    index: Option<Arc<SegmentIndex>>,
+    index_memory: Option<Permit>,
+    file: Option<Arc<SegmentFile>>,
+    was_used: bool,
+}
+
+enum Queued {
+    /// A batch, as the prefix that holds its offset and epoch, and the rest.
+    Batch { prefix: [u8; PREFIX_BYTES], rest: Bytes, next_offset: Offset },
+    /// What follows belongs to the segment that starts at `base_offset`.
+    Roll { base_offset: Offset, snapshot: Snapshot },
+}
+
+/// The log's folder has failed, or the log was closed. The cause is in the broker's log.
+#[derive(Debug)]
+pub struct Unavailable;
+
+impl Segment {
+    fn empty(base_offset: Offset, now_wall_ms: i64) -> Self {
+        let summary =
+            SegmentSummary { base_offset, size_bytes: 0, max_timestamp: NO_TIMESTAMP, modified_ms: now_wall_ms };
+        let index = Some(Arc::new(SegmentIndex::new(base_offset)));
+        Self { has_file: false, is_sealed: false, index, ..Self::stored(&summary, now_wall_ms) }
+    }
+
+    fn stored(summary: &SegmentSummary, now_wall_ms: i64) -> Self {
+        Self {
+            base_offset: summary.base_offset,
+            written_bytes: summary.size_bytes,
+            max_timestamp: summary.max_timestamp,
+            modified_ms: summary.modified_ms,
+            opened_ms: now_wall_ms,
+            has_file: true,
+            is_sealed: true,
+            index: None,
+            index_memory: None,
+            file: None,
+            was_used: false,
+        }
+    }
+}
+
+impl State {
+    /// The place of the last segment that starts at or before `offset`, or of the first.
+    fn place_of(&self, offset: Offset) -> usize {
+        self.segments.partition_point(|segment| segment.base_offset <= offset).saturating_sub(1)
+    }
+
+    fn segment(&mut self, base_offset: Offset) -> Option<&mut Segment> {
+        let place = self.place_of(base_offset);
+        Some(&mut self.segments[place]).filter(|segment| segment.base_offset == base_offset)
+    }
+
+    fn active(&mut self) -> &mut Segment {
+        self.segments.back_mut().expect("a log has a segment")
+    }
+
+    fn writing(&mut self) -> &mut Segment {
+        self.segment(self.writing_base).expect("the segment being written is never deleted")
+    }
+}
+
+impl Log {
+    /// The log of a partition that has never been written.
+    pub fn empty(
+        storage: &'static Storage,
+        dir: PartitionDir,
+        config: Arc<TopicConfig>,
+        on_progress: impl Fn(usize) + 'static,
+    ) -> Rc<Self> {
+        let state = State {
+            config,
+            segments: VecDeque::from([Segment::empty(Offset(0), runtime::now().wall_ms)]),
+            start_offset: Offset(0),
+            end_offset: Offset(0),
+            recovery_point: Offset(0),
+            producers: Producers::default(),
+            epochs: Epochs::default(),
+            next_offset: Offset(0),
+            queue: VecDeque::new(),
+            writing_base: Offset(0),
+            is_writing: false,
+            has_folder: false,
+            is_closed: false,
+            named_base: None,
+            has_flush_timer: false,
+            jitter: fastrand::f32(),
+            direct: DirectWriter::default(),
+            recent: Recent::default(),
+        };
+        Rc::new(Self {
+            disk: storage.disk_of(&dir.folder),
+            dir,
+            storage,
+            state: RefCell::new(state),
+            on_progress: Box::new(on_progress),
+            writer_moved: Notify::default(),
+            upkeep: Turns::default(),
+            loading: Turns::default(),
+        })
+    }
+
+    /// Gives an empty log what recovery found in its folder.
+    pub fn restore(&self, recovered: Recovered) {
+        assert!(self.storage.try_use_name(&self.dir), "a recovered folder has one owner");
+        let now_wall_ms = runtime::now().wall_ms;
+        let state = &mut *self.state.borrow_mut();
+        state.segments = recovered.segments.iter().map(|summary| Segment::stored(summary, now_wall_ms)).collect();
+        state.writing_base = recovered.active_index.base_offset();
+        state.direct = DirectWriter::after(&recovered.active_tail);
+        let active = state.active();
+        active.is_sealed = false;
+        active.index = Some(Arc::new(recovered.active_index));
+        state.start_offset = recovered.start_offset;
+        state.end_offset = recovered.next_offset;
+        state.next_offset = recovered.next_offset;
+        state.recovery_point = recovered.recovery_point;
+        state.producers = recovered.producers;
+        state.epochs = recovered.epochs;
+        state.has_folder = true;
+    }
+
+    pub fn config(&self) -> Ref<'_, TopicConfig> {
+        Ref::map(self.state.borrow(), |state| &*state.config)
+    }
+
+    pub fn set_config(&self, config: Arc<TopicConfig>) {
+        self.state.borrow_mut().config = config;
+    }
+
+    pub fn start_offset(&self) -> Offset {
+        self.state.borrow().start_offset
+    }
+
+    /// The offset after the last record that is written.
+    pub fn end_offset(&self) -> Offset {
+        self.state.borrow().end_offset
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.state.borrow().segments.iter().map(|segment| segment.written_bytes).sum()
+    }
+
+    pub fn epochs(&self) -> Ref<'_, Epochs> {
+        Ref::map(self.state.borrow(), |state| &state.epochs)
+    }
+
+    /// Notes that what is appended from now on belongs to `epoch`.
+    pub fn begin_epoch(&self, epoch: LeaderEpoch) {
+        let state = &mut *self.state.borrow_mut();
+        state.epochs.assign(epoch, state.next_offset);
+    }
+
+    pub fn expire_producers(&self, now_wall_ms: i64, expiration_ms: i64) {
+        self.state.borrow_mut().producers.expire(now_wall_ms, expiration_ms);
+    }
+
+    /// What the folder's checkpoint should say of this log, if it has files.
+    pub fn checkpoint_entry(&self) -> Option<CheckpointEntry> {
+        let State { recovery_point, start_offset, end_offset, has_folder, .. } = *self.state.borrow();
+        has_folder.then_some(CheckpointEntry { recovery_point, start_offset, high_watermark: end_offset })
+    }
+
+    pub fn is_offline(&self) -> bool {
+        self.dir.folder.is_offline()
+    }
+
+    /// Takes the whole folder offline: after a failed write or sync, nothing on it can be trusted to last.
+    fn fail(&self, error: &io::Error, what: &str) -> Unavailable {
+        self.dir.folder.fail(error, &format!("{what} {}", self.dir.path().display()));
+        Unavailable
+    }
+}

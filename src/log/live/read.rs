@@ -1,0 +1,220 @@
+//! Finds the batches that a fetch asks for.
+//!
+//! What is in memory, the page cache's or our own, is answered on the spot. Anything else is read by a helper
+//! thread, so a consumer of old data never stalls the shard.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::smallvec;
+
+use super::Log;
+use crate::config::IoMode;
+use crate::log::file::SegmentFile;
+use crate::log::index::SegmentIndex;
+use crate::log::scan::{self, ReadAt};
+use crate::log::{Piece, Records};
+use crate::record::BatchHeader;
+use crate::runtime::{self, LogThrottle, Permit, file};
+use crate::types::Offset;
+
+/// Up to this size a range is copied, which costs less than a `sendfile` call of its own.
+const COPY_MAX_BYTES: usize = 16 << 10;
+/// The most that one partition reads from the disk for one fetch, unless its first batch is larger.
+const DISK_READ_MAX_BYTES: usize = 4 << 20;
+/// A fetch that finds no memory for this long is answered without the partition's records.
+const MEMORY_WAIT_MAX: Duration = Duration::from_millis(100);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum ReadError {
+    OutOfRange,
+    /// The log was deleted, or the node is stopping.
+    Closed,
+    /// The cause is in the broker's log.
+    Storage,
+}
+
+/// One read's bounds.
+#[derive(Clone, Copy)]
+struct Wanted {
+    offset: Offset,
+    max_bytes: usize,
+    at_least_one: bool,
+}
+
+/// An open segment. It is borrowed from the log, so nothing may wait while it exists.
+pub(super) struct Opened<'a> {
+    pub file: &'a Arc<SegmentFile>,
+    pub index: &'a SegmentIndex,
+    pub written_bytes: u64,
+}
+
+/// A file that fails with `WouldBlock` rather than wait for the disk.
+struct Cached<'a>(&'a SegmentFile, u64);
+
+impl ReadAt for Cached<'_> {
+    fn read_at(&self, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        let size_bytes = buffer.len().min(self.1.saturating_sub(position) as usize);
+        file::read_cached(self.0, &mut buffer[..size_bytes], position).map(|()| size_bytes)
+    }
+}
+
+enum Attempt {
+    Read(Option<Records>),
+    /// The file, and the range of it in which to look.
+    OnDisk(Arc<SegmentFile>, u64, u64),
+}
+
+impl Log {
+    /// Whole batches of one segment, from the one that holds `offset` on, up to `max_bytes`.
+    ///
+    /// With `at_least_one`, the first batch is given even if it is larger.
+    pub async fn read(
+        self: &Rc<Self>,
+        offset: Offset,
+        max_bytes: usize,
+        at_least_one: bool,
+    ) -> Result<Records, ReadError> {
+        let mut wanted = Wanted { offset, max_bytes, at_least_one };
+        loop {
+            let (base_offset, next_base) = {
+                let mut state = self.state.borrow_mut();
+                if !(state.start_offset..=state.end_offset).contains(&wanted.offset) {
+                    return Err(ReadError::OutOfRange);
+                }
+                if self.dir.folder.io_mode == IoMode::Direct {
+                    state.recent.follow();
+                }
+                if wanted.offset == state.end_offset || max_bytes == 0 && !at_least_one {
+                    return Ok(Records::default());
+                }
+                if let Some(records) = state.recent.read(wanted.offset, max_bytes, at_least_one) {
+                    return Ok(records);
+                }
+                let place = state.place_of(wanted.offset);
+                let next_base = state.segments.get(place + 1).map(|segment| segment.base_offset);
+                (state.segments[place].base_offset, next_base.filter(|base| *base < state.end_offset))
+            };
+            let found = match self.with_segment(base_offset, |segment| self.try_read(segment, wanted)).await? {
+                None => continue,
+                Some(Attempt::Read(found)) => found,
+                Some(Attempt::OnDisk(file, from, end)) => Box::pin(self.read_disk(file, from, end, wanted)).await?,
+            };
+            match (found, next_base) {
+                (Some(records), _) => {
+                    return Ok(Records { has_more: records.has_more || next_base.is_some(), ..records });
+                }
+                // Compaction took the rest of this segment.
+                (None, Some(next_base)) => wanted.offset = next_base,
+                (None, None) => return Ok(Records::default()),
+            }
+        }
+    }
+
+    /// Calls `look` with a segment once it is open, or gives `None` if it no longer exists.
+    pub(super) async fn with_segment<T>(
+        self: &Rc<Self>,
+        base_offset: Offset,
+        look: impl Fn(Opened<'_>) -> io::Result<T>,
+    ) -> Result<Option<T>, ReadError> {
+        loop {
+            {
+                let mut state = self.state.borrow_mut();
+                if state.is_closed {
+                    return Err(ReadError::Closed);
+                }
+                let Some(segment) = state.segment(base_offset) else { return Ok(None) };
+                segment.was_used = true;
+                if let (Some(file), Some(index)) = (&segment.file, &segment.index) {
+                    let looked = look(Opened { file, index, written_bytes: segment.written_bytes });
+                    return looked.map(Some).map_err(|error| self.report(&error));
+                }
+            }
+            Box::pin(self.load(base_offset)).await.map_err(|error| self.report(&error))?;
+        }
+    }
+
+    fn try_read(&self, segment: Opened<'_>, wanted: Wanted) -> io::Result<Attempt> {
+        let from = segment.index.position_for_offset(wanted.offset);
+        if self.dir.folder.io_mode == IoMode::PageCache {
+            match self.read_cached(&segment, from, wanted) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                found => return found.map(Attempt::Read),
+            }
+        }
+        Ok(Attempt::OnDisk(segment.file.clone(), from, segment.written_bytes))
+    }
+
+    fn read_cached(&self, segment: &Opened<'_>, from: u64, wanted: Wanted) -> io::Result<Option<Records>> {
+        let Opened { file, index, written_bytes } = *segment;
+        let source = Cached(file, written_bytes);
+        let Some((position, first)) = scan::find_offset(&source, from, written_bytes, wanted.offset)? else {
+            return Ok(None);
+        };
+        let first_batch_bytes = first.size_bytes();
+        let limit = position + wanted.max_bytes as u64;
+        let end = match first_batch_bytes > wanted.max_bytes {
+            true if wanted.at_least_one => position + first_batch_bytes as u64,
+            true => return Ok(Some(Records { has_more: true, ..Records::default() })),
+            false if limit >= written_bytes => written_bytes,
+            false => scan::last_boundary(&source, index.position_at_or_before(limit).max(position), limit)?,
+        };
+        let size_bytes = (end - position) as usize;
+        let memory = (size_bytes <= COPY_MAX_BYTES).then(|| self.storage.limits.replies.try_reserve_spare(size_bytes));
+        let piece = match memory.flatten() {
+            Some(permit) => {
+                let mut copy = vec![0; size_bytes];
+                file::read_cached(&**file, &mut copy, position)?;
+                Piece::Memory(Permit::attach(permit, copy))
+            }
+            None if file::is_cached(&**file, position, size_bytes as u64) => {
+                Piece::File { file: file.clone(), position, size_bytes }
+            }
+            None => return Err(io::ErrorKind::WouldBlock.into()),
+        };
+        Ok(Some(Records { pieces: smallvec![piece], first_batch_bytes, has_more: end < written_bytes }))
+    }
+
+    async fn read_disk(
+        &self,
+        file: Arc<SegmentFile>,
+        from: u64,
+        end: u64,
+        wanted: Wanted,
+    ) -> Result<Option<Records>, ReadError> {
+        let nothing_yet = Records { has_more: true, ..Records::default() };
+        let max_bytes = wanted.max_bytes.min(DISK_READ_MAX_BYTES);
+        let reserve = self.storage.limits.replies.reserve(max_bytes.min((end - from) as usize));
+        // The fetch's other partitions may hold the very memory that this waits for, so the wait has to end.
+        let Some(mut permit) = runtime::timeout(MEMORY_WAIT_MAX, reserve).await else { return Ok(Some(nothing_yet)) };
+        let read = move || {
+            let Some((position, first)) = scan::find_offset(&*file, from, end, wanted.offset)? else { return Ok(None) };
+            let at_least_one = wanted.at_least_one || first.size_bytes() <= wanted.max_bytes;
+            let bytes = scan::read_batches(&file, position, end, wanted.offset, max_bytes, at_least_one)?;
+            Ok(Some((position + (bytes.len() as u64) < end, bytes)))
+        };
+        let found: io::Result<_> = self.disk.reads.run(read).await;
+        Ok(found.map_err(|error| self.report(&error))?.map(|(has_more, bytes)| {
+            let Ok(first) = BatchHeader::parse(&bytes) else { return nothing_yet };
+            permit.resize(bytes.len());
+            let pieces = smallvec![Piece::Memory(Permit::attach(permit, bytes))];
+            Records { pieces, first_batch_bytes: first.size_bytes(), has_more }
+        }))
+    }
+
+    /// A failed read loses nothing, so the folder stays in service.
+    pub(super) fn report(&self, error: &io::Error) -> ReadError {
+        thread_local!(static THROTTLE: LogThrottle = LogThrottle::default());
+        if let Some(suppressed) = THROTTLE.with(|throttle| throttle.admit(runtime::now().monotonic_ms)) {
+            tracing::error!("cannot read a segment in {}: {error}{suppressed}", self.dir.path().display());
+        }
+        ReadError::Storage
+    }
+
+    /// Drops the recent writes that no consumer has asked for since the last call.
+    pub fn forget_unread(&self) {
+        self.state.borrow_mut().recent.forget_if_unread();
+    }
+}

@@ -1,0 +1,76 @@
+//! Removes the oldest segments: by `retention.ms`, by `retention.bytes`, and below the start offset.
+
+use std::rc::Rc;
+
+use super::{Log, State, Unavailable};
+use crate::log::storage::with_descriptors;
+use crate::types::Offset;
+
+impl Log {
+    /// Hides the records below `offset`, which is at most the end, and gives the start that results.
+    pub fn advance_start(&self, offset: Offset) -> Offset {
+        let mut state = self.state.borrow_mut();
+        if offset > state.start_offset {
+            state.start_offset = offset;
+            state.epochs.trim_start(offset);
+        }
+        state.start_offset
+    }
+
+    pub async fn apply_retention(self: &Rc<Self>, now_wall_ms: i64) -> Result<(), Unavailable> {
+        let kept_base = {
+            let mut state = self.state.borrow_mut();
+            let expired = state.expired_segments(now_wall_ms);
+            if expired == 0 || state.is_closed || self.is_offline() {
+                return Ok(());
+            }
+            // A log always keeps a segment, or its offsets would start again.
+            if expired == state.segments.len() {
+                state.roll(now_wall_ms);
+            }
+            state.segments[expired].base_offset
+        };
+        self.write();
+        let has_left_them = || self.state.borrow().writing_base >= kept_base;
+        self.writer_moved.until(|| has_left_them() || self.is_offline()).await;
+        // Their seals come first, and store the producers that the deleted batches would have told of.
+        let _turn = self.upkeep.take().await;
+        if self.state.borrow().is_closed || !has_left_them() {
+            return Err(Unavailable);
+        }
+        self.advance_start(kept_base);
+        let removed: Vec<_> = {
+            let mut state = self.state.borrow_mut();
+            let count = state.place_of(kept_base);
+            state.segments.drain(..count).collect()
+        };
+        let dir = self.dir.clone();
+        let delete = move || {
+            removed.into_iter().try_for_each(|segment| with_descriptors(|| dir.delete_segment(segment.base_offset)))
+        };
+        self.keep_up("deleting a segment in", delete).await
+    }
+}
+
+impl State {
+    /// How many segments can go, from the oldest on.
+    fn expired_segments(&self, now_wall_ms: i64) -> usize {
+        let config = &self.config;
+        let retention_ms = config.retention_ms.filter(|_| config.cleanup_policy.delete);
+        let retention_bytes = config.retention_bytes.filter(|_| config.cleanup_policy.delete);
+        let mut remaining_bytes: u64 = self.segments.iter().map(|segment| segment.written_bytes).sum();
+        let ends = self.segments.iter().skip(1).map(|next| Some(next.base_offset)).chain([None]);
+        let expired = self.segments.iter().zip(ends).take_while(|(segment, next_base)| {
+            let is_complete = next_base.unwrap_or(self.next_offset) <= self.end_offset;
+            let is_empty_and_active = next_base.is_none() && segment.written_bytes == 0;
+            let newest_ms = if segment.max_timestamp >= 0 { segment.max_timestamp } else { segment.modified_ms };
+            remaining_bytes -= segment.written_bytes;
+            is_complete
+                && !is_empty_and_active
+                && (next_base.is_some_and(|next_base| next_base <= self.start_offset)
+                    || retention_bytes.is_some_and(|limit| remaining_bytes >= limit)
+                    || retention_ms.is_some_and(|limit| now_wall_ms.saturating_sub(newest_ms) > limit))
+        });
+        expired.count()
+    }
+}

@@ -1,0 +1,157 @@
+//! Makes a log durable: seals, `flush.messages` and `flush.ms`, and the end of its life.
+//!
+//! Only a sync that succeeded moves the recovery point. One that failed is never tried again.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Log, Unavailable};
+use crate::log::checkpoint::CheckpointEntry;
+use crate::log::file::SegmentFile;
+use crate::log::seal::seal;
+use crate::log::snapshot::Snapshot;
+use crate::log::storage::with_descriptors;
+use crate::runtime;
+use crate::types::Offset;
+
+impl Log {
+    /// Finishes the segment that ends at `next_base`.
+    pub(super) async fn seal(
+        self: Rc<Self>,
+        base_offset: Offset,
+        file: Arc<SegmentFile>,
+        snapshot: Snapshot,
+        next_base: Offset,
+    ) {
+        let index = self.state.borrow_mut().segment(base_offset).and_then(|segment| segment.index.clone());
+        let index = index.expect("a segment keeps its index until it is sealed");
+        let _turn = self.upkeep.take().await;
+        let (dir, stored) = (self.dir.clone(), index.clone());
+        let work = move || with_descriptors(|| seal(&dir, &file, &stored, Some(&snapshot), true));
+        if self.keep_up("sealing a segment in", work).await.is_ok() {
+            self.keep_sealed_index(base_offset, index);
+            self.advance_recovery_point(next_base);
+        }
+    }
+
+    pub(super) fn must_sync_before_answering(&self, end_offset: Offset) -> bool {
+        let state = self.state.borrow();
+        let unsynced = (end_offset - state.recovery_point) as u64;
+        state.config.flush_ms == Some(0) || state.config.flush_messages.is_some_and(|limit| unsynced >= limit)
+    }
+
+    /// Makes everything below `end_offset` durable. `file` is the segment being written.
+    pub(super) async fn sync(&self, end_offset: Offset, file: Arc<SegmentFile>) -> Result<(), Unavailable> {
+        let base_offset = self.state.borrow().writing_base;
+        // The seals of all earlier segments are ahead in the line.
+        let _turn = self.upkeep.take().await;
+        let unnamed = (self.state.borrow().named_base < Some(base_offset)).then(|| self.dir.clone());
+        let work = move || file.sync().and_then(|()| unnamed.map_or(Ok(()), |dir| with_descriptors(|| dir.sync())));
+        self.keep_up("syncing", work).await?;
+        self.state.borrow_mut().named_base = Some(base_offset);
+        self.advance_recovery_point(end_offset);
+        Ok(())
+    }
+
+    /// Sees to it that what was just written is synced within `flush.ms`.
+    pub(super) fn schedule_sync(self: &Rc<Self>) {
+        let delay = {
+            let mut state = self.state.borrow_mut();
+            match state.config.flush_ms {
+                Some(delay_ms @ 1..) if !state.has_flush_timer => {
+                    state.has_flush_timer = true;
+                    Duration::from_millis(delay_ms)
+                }
+                _ => return,
+            }
+        };
+        let log = Rc::downgrade(self);
+        runtime::run_now(async move {
+            runtime::sleep(delay).await;
+            if let Some(log) = log.upgrade() {
+                // A failure has taken the folder offline, and nobody waits for this.
+                let _ = log.sync_written().await;
+            }
+        });
+    }
+
+    async fn sync_written(self: &Rc<Self>) -> Result<(), Unavailable> {
+        self.state.borrow_mut().has_flush_timer = false;
+        loop {
+            let (base_offset, end_offset, file) = {
+                let mut state = self.state.borrow_mut();
+                if state.is_closed || state.end_offset <= state.recovery_point {
+                    return Ok(());
+                }
+                (state.writing_base, state.end_offset, state.writing().use_file())
+            };
+            match file {
+                Some(file) => return self.sync(end_offset, file).await,
+                None => self.load(base_offset).await.map_err(|error| self.fail(&error, "opening a segment in"))?,
+            }
+        }
+    }
+
+    /// Refuses further appends, writes those that are queued, and stores the active segment's index.
+    ///
+    /// The entry is true only once the caller has synced the folder.
+    pub async fn close(self: &Rc<Self>) -> Option<CheckpointEntry> {
+        self.finish_writing().await;
+        let _turn = self.upkeep.take().await;
+        let entry = self.checkpoint_entry()?;
+        let (file, index, snapshot) = {
+            let mut state = self.state.borrow_mut();
+            let snapshot = Snapshot::new(state.next_offset, &state.producers, &state.epochs);
+            (state.active().file.clone(), state.active().index.clone()?, snapshot)
+        };
+        let dir = self.dir.clone();
+        let store = move || {
+            let file = file.clone().map_or_else(|| SegmentFile::open(&dir, index.base_offset()).map(Arc::new), Ok)?;
+            seal(&dir, &file, &index, Some(&snapshot), false)
+        };
+        self.keep_up("closing", move || with_descriptors(store)).await.ok()?;
+        Some(CheckpointEntry { recovery_point: entry.high_watermark, ..entry })
+    }
+
+    /// Removes the log's folder, once nothing is at work in it.
+    pub async fn delete(self: Rc<Self>) {
+        self.finish_writing().await;
+        let _turns = (self.upkeep.take().await, self.loading.take().await);
+        if self.state.borrow().has_folder {
+            let files: Vec<_> = {
+                let mut state = self.state.borrow_mut();
+                state.direct.close_file();
+                state.segments.iter_mut().filter_map(|segment| segment.file.take()).collect()
+            };
+            let dir = self.dir.clone();
+            // The last close of an unlinked file frees its blocks, which is too slow for a shard.
+            let work = move || with_descriptors(|| dir.delete()).map(|()| drop(files));
+            let _ = self.keep_up("deleting", work).await;
+            self.storage.release_name(&self.dir);
+        }
+    }
+
+    async fn finish_writing(self: &Rc<Self>) {
+        self.state.borrow_mut().is_closed = true;
+        self.write();
+        self.writer_moved.until(|| !self.state.borrow().is_writing).await;
+    }
+
+    /// Runs a slow change to the folder on a helper thread, unless the folder is offline. The caller has the turn.
+    pub(super) async fn keep_up(
+        &self,
+        what: &str,
+        work: impl FnOnce() -> std::io::Result<()> + Send + 'static,
+    ) -> Result<(), Unavailable> {
+        if self.is_offline() {
+            return Err(Unavailable);
+        }
+        self.disk.syncs.run(work).await.map_err(|error| self.fail(&error, what))
+    }
+
+    fn advance_recovery_point(&self, offset: Offset) {
+        let mut state = self.state.borrow_mut();
+        state.recovery_point = state.recovery_point.max(offset);
+    }
+}

@@ -1,0 +1,143 @@
+//! The writer, which empties a log's queue. All the batches that are ready share one write.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::direct::DirectWriter;
+use super::{Log, Queued, Unavailable};
+use crate::config::IoMode;
+use crate::log::file::SegmentFile;
+use crate::record::PREFIX_BYTES;
+use crate::runtime::{self, file};
+use crate::types::Offset;
+
+/// A batch takes two of the 1,024 slices that `pwritev` allows.
+const RUN_BATCHES_MAX: usize = 512;
+/// A run ends with the batch that brings it to this size.
+const RUN_MAX_BYTES: usize = 4 << 20;
+
+/// The batches at the front of the queue that go into one write.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Run {
+    pub batches: usize,
+    pub size_bytes: usize,
+    pub next_offset: Offset,
+}
+
+impl Run {
+    fn at_front(queue: &VecDeque<Queued>) -> Self {
+        let mut run = Self::default();
+        for queued in queue.iter().take(RUN_BATCHES_MAX) {
+            match queued {
+                Queued::Batch { rest, next_offset, .. } if run.size_bytes < RUN_MAX_BYTES => {
+                    let size_bytes = run.size_bytes + PREFIX_BYTES + rest.len();
+                    run = Self { batches: run.batches + 1, size_bytes, next_offset: *next_offset };
+                }
+                _ => break,
+            }
+        }
+        run
+    }
+
+    /// The run's bytes, in order.
+    pub fn slices(self, queue: &VecDeque<Queued>) -> impl Iterator<Item = &[u8]> {
+        queue.iter().take(self.batches).flat_map(|queued| match queued {
+            Queued::Batch { prefix, rest, .. } => [&prefix[..], rest],
+            Queued::Roll { .. } => unreachable!("a run ends before a roll"),
+        })
+    }
+}
+
+impl Log {
+    /// Writes what is queued. In page-cache mode that is usually done when this returns.
+    pub fn write(self: &Rc<Self>) {
+        {
+            let mut state = self.state.borrow_mut();
+            if state.is_writing || state.queue.is_empty() {
+                return;
+            }
+            state.is_writing = true;
+        }
+        let log = self.clone();
+        runtime::run_now(async move {
+            if log.write_queue().await.is_err() {
+                log.state.borrow_mut().queue.clear();
+                (log.on_progress)(0);
+            }
+            log.state.borrow_mut().is_writing = false;
+            log.writer_moved.wake_all();
+        });
+    }
+
+    async fn write_queue(self: &Rc<Self>) -> Result<(), Unavailable> {
+        while !self.state.borrow().queue.is_empty() {
+            if self.is_offline() {
+                return Err(Unavailable);
+            }
+            let (base_offset, open) = {
+                let mut state = self.state.borrow_mut();
+                (state.writing_base, state.writing().use_file())
+            };
+            // The slow steps are boxed, so that the usual write allocates little.
+            let file = match open {
+                Some(file) => file,
+                None => Box::pin(self.open_for_writing(base_offset)).await?,
+            };
+            let run = Run::at_front(&self.state.borrow().queue);
+            if run.batches == 0 {
+                Box::pin(self.enter_next_segment(file)).await?;
+            } else {
+                self.write_run(run, file).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn write_run(self: &Rc<Self>, run: Run, file: Arc<SegmentFile>) -> Result<(), Unavailable> {
+        let position = self.state.borrow_mut().writing().written_bytes;
+        let written = match self.dir.folder.io_mode {
+            IoMode::PageCache => {
+                let state = self.state.borrow();
+                let mut slices: SmallVec<[_; 32]> = run.slices(&state.queue).map(IoSlice::new).collect();
+                file::write_all_at(&*file, &mut slices, position)
+            }
+            IoMode::Direct => Box::pin(self.write_direct(run, position)).await,
+        };
+        written.map_err(|error| self.fail(&error, "writing to"))?;
+        self.storage.note_written(self.disk, run.size_bytes as u64);
+        if self.must_sync_before_answering(run.next_offset) {
+            Box::pin(self.sync(run.next_offset, file)).await?;
+        }
+        {
+            let state = &mut *self.state.borrow_mut();
+            state.recent.remember(run, &state.queue, state.end_offset, self.storage.limits.caches);
+            state.queue.drain(..run.batches);
+            state.writing().written_bytes += run.size_bytes as u64;
+            state.end_offset = run.next_offset;
+        }
+        self.schedule_sync();
+        (self.on_progress)(run.size_bytes);
+        self.writer_moved.wake_all();
+        Ok(())
+    }
+
+    /// Creates the next segment, and leaves the finished one to be sealed meanwhile.
+    async fn enter_next_segment(self: &Rc<Self>, finished: Arc<SegmentFile>) -> Result<(), Unavailable> {
+        let Some(Queued::Roll { base_offset, snapshot }) = self.state.borrow_mut().queue.pop_front() else {
+            unreachable!("only a roll makes an empty run");
+        };
+        self.open_for_writing(base_offset).await?;
+        let finished_base = {
+            let mut state = self.state.borrow_mut();
+            state.direct = DirectWriter::default();
+            std::mem::replace(&mut state.writing_base, base_offset)
+        };
+        runtime::run_now(self.clone().seal(finished_base, finished, snapshot, base_offset));
+        self.writer_moved.wake_all();
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! Stored batches on their way to a consumer.
+
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use smallvec::SmallVec;
+
+use super::file::SegmentFile;
+
+/// Some bytes to send.
+pub enum Piece {
+    Memory(Bytes),
+    /// A range that was in the page cache a moment ago. It stays readable even if the segment is deleted.
+    File {
+        file: Arc<SegmentFile>,
+        position: u64,
+        size_bytes: usize,
+    },
+}
+
+impl Piece {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Memory(bytes) => bytes.len(),
+            Self::File { size_bytes, .. } => *size_bytes,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Drops bytes from the front.
+    pub fn advance(&mut self, dropped_bytes: usize) {
+        match self {
+            Self::Memory(bytes) => bytes.advance(dropped_bytes),
+            Self::File { position, size_bytes, .. } => {
+                *position += dropped_bytes as u64;
+                *size_bytes -= dropped_bytes;
+            }
+        }
+    }
+
+    fn truncate(&mut self, kept_bytes: usize) {
+        match self {
+            Self::Memory(bytes) => bytes.truncate(kept_bytes),
+            Self::File { size_bytes, .. } => *size_bytes = kept_bytes.min(*size_bytes),
+        }
+    }
+}
+
+/// Consecutive batches of one partition.
+#[derive(Default)]
+pub struct Records {
+    pub pieces: SmallVec<[Piece; 1]>,
+    pub(super) first_batch_bytes: usize,
+    /// Whether the log goes on after these.
+    pub has_more: bool,
+}
+
+impl Records {
+    pub fn size_bytes(&self) -> usize {
+        self.pieces.iter().map(Piece::len).sum()
+    }
+
+    /// Keeps at most `max_bytes`, or nothing if the first batch does not fit. As on Apache, the last batch
+    /// may be cut short: clients ignore it.
+    pub fn limit(&mut self, max_bytes: usize) {
+        let mut room_bytes = if self.first_batch_bytes <= max_bytes { max_bytes } else { 0 };
+        self.pieces.retain(|piece| {
+            piece.truncate(room_bytes);
+            room_bytes -= piece.len();
+            !piece.is_empty()
+        });
+    }
+}

@@ -1,0 +1,187 @@
+//! What all shards share of the log folders: helper threads, and the watch on free space and dirty pages.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, Thread};
+use std::time::Duration;
+use std::{io, iter};
+
+use rustix::io::Errno;
+
+use super::folder::{Folder, Space};
+use super::partition_dir::PartitionDir;
+use crate::config::IoMode;
+use crate::runtime::machine::DirtyPages;
+use crate::runtime::{self, Budget, Pool};
+
+/// The watch looks again after this much was written, or after a second.
+const MEASURE_EVERY_BYTES: u64 = 32 << 20;
+const MEASURE_EVERY: Duration = Duration::from_secs(1);
+/// Produces stop being read this far below the amount of dirty pages at which the kernel would block a shard.
+const DIRTY_MARGIN_BYTES: u64 = 3 * MEASURE_EVERY_BYTES;
+const PAUSE_STEP: Duration = Duration::from_millis(5);
+/// The pages may be another program's, so produces get a turn after this many steps.
+const PAUSE_STEPS_MAX: usize = 200;
+pub(super) const DESCRIPTOR_RETRY: Duration = Duration::from_millis(10);
+pub(super) const DESCRIPTOR_RETRIES_MAX: usize = 3000;
+
+/// One log folder, and the threads that block on it. Slow calls have their own, so they hold up no append.
+pub struct Disk {
+    pub folder: Arc<Folder>,
+    pub(super) opens: Pool,
+    pub(super) reads: Pool,
+    pub syncs: Pool,
+    /// How much may still be written before the reserve is reached.
+    headroom_bytes: AtomicI64,
+}
+
+/// What the logs may use.
+pub struct Limits {
+    /// For records on their way to a consumer.
+    pub replies: &'static Budget,
+    /// For recently written records in direct mode, and the indexes of older segments.
+    pub caches: &'static Budget,
+    pub open_segments_per_shard: usize,
+    pub inflated_max_bytes: usize,
+}
+
+pub struct Storage {
+    disks: Vec<Disk>,
+    pub(super) limits: Limits,
+    /// Searches by time inflate batches, so they go one at a time.
+    pub(super) searches: Pool,
+    /// The names of the partition folders in use. A topic's new life waits until its old one has let go.
+    names_in_use: Mutex<HashSet<(Arc<str>, i32)>>,
+    unmeasured_bytes: AtomicU64,
+    is_paused: AtomicBool,
+    watch: OnceLock<Thread>,
+}
+
+impl Disk {
+    pub(super) fn is_full(&self) -> bool {
+        self.headroom_bytes.load(Relaxed) <= 0
+    }
+
+    /// Gives `None` if the folder has failed.
+    pub async fn space(&self) -> Option<Space> {
+        let folder = self.folder.clone();
+        self.opens.run(move || folder.space().ok().filter(|_| !folder.is_offline())).await
+    }
+
+    fn measure_space(&self, was_full: &mut bool) {
+        let Ok(Space { free, reserve, .. }) = self.folder.space() else { return };
+        self.headroom_bytes.store(free as i64 - reserve as i64, Relaxed);
+        let path = self.folder.path.display();
+        match (std::mem::replace(was_full, free <= reserve), free <= reserve) {
+            (false, true) => tracing::warn!(
+                "{path} has {} MiB free, which is its reserve, so produces are refused: \
+                 free some space, or lower retention.bytes or retention.ms",
+                free >> 20
+            ),
+            (true, false) => tracing::info!("{path} has room again, so produces are accepted"),
+            _ => {}
+        }
+    }
+}
+
+impl Storage {
+    pub fn start(folders: &[Arc<Folder>], limits: Limits) -> io::Result<&'static Self> {
+        let disk = |folder: &Arc<Folder>| Disk {
+            folder: folder.clone(),
+            opens: Pool::new("log-open", 2),
+            reads: Pool::new("log-read", 4),
+            syncs: Pool::new("log-sync", 4),
+            headroom_bytes: AtomicI64::new(0),
+        };
+        let storage: &'static Self = Box::leak(Box::new(Self {
+            disks: folders.iter().map(disk).collect(),
+            limits,
+            searches: Pool::new("log-search", 1),
+            names_in_use: Mutex::default(),
+            unmeasured_bytes: AtomicU64::new(0),
+            is_paused: AtomicBool::new(false),
+            watch: OnceLock::new(),
+        }));
+        let mut were_full = vec![false; folders.len()];
+        storage.measure_space(&mut were_full);
+        let watch = thread::Builder::new().name("log-watch".into()).spawn(move || storage.watch(were_full))?;
+        storage.watch.get_or_init(|| watch.thread().clone());
+        Ok(storage)
+    }
+
+    pub fn disks(&self) -> &[Disk] {
+        &self.disks
+    }
+
+    pub(super) fn disk_of(&self, folder: &Arc<Folder>) -> &Disk {
+        self.disks.iter().find(|disk| Arc::ptr_eq(&disk.folder, folder)).expect("every log folder has a disk")
+    }
+
+    /// Waits while a write to the page cache would block the shard.
+    pub async fn page_cache_room(&self) {
+        while self.is_paused.load(Relaxed) {
+            runtime::sleep(PAUSE_STEP).await;
+        }
+    }
+
+    pub(super) fn note_written(&self, disk: &Disk, size_bytes: u64) {
+        let headroom_bytes = disk.headroom_bytes.fetch_sub(size_bytes as i64, Relaxed);
+        let unmeasured_bytes = self.unmeasured_bytes.fetch_add(size_bytes, Relaxed);
+        let is_due = unmeasured_bytes + size_bytes >= MEASURE_EVERY_BYTES || headroom_bytes <= size_bytes as i64;
+        if let Some(watch) = self.watch.get().filter(|_| is_due) {
+            watch.unpark();
+        }
+    }
+
+    pub(super) fn try_use_name(&self, dir: &PartitionDir) -> bool {
+        self.names_in_use.lock().expect("a panic aborts").insert((dir.topic_name.clone(), dir.id.index))
+    }
+
+    pub(super) fn release_name(&self, dir: &PartitionDir) {
+        self.names_in_use.lock().expect("a panic aborts").remove(&(dir.topic_name.clone(), dir.id.index));
+    }
+
+    fn measure_space(&self, were_full: &mut [bool]) {
+        iter::zip(&self.disks, were_full).for_each(|(disk, was_full)| disk.measure_space(was_full));
+    }
+
+    fn watch(&self, mut were_full: Vec<bool>) {
+        let is_buffered = self.disks.iter().any(|disk| disk.folder.io_mode == IoMode::PageCache);
+        loop {
+            thread::park_timeout(MEASURE_EVERY);
+            let written_bytes = self.unmeasured_bytes.swap(0, Relaxed);
+            self.measure_space(&mut were_full);
+            if is_buffered && written_bytes > 0 {
+                self.pause_while_too_dirty();
+            }
+        }
+    }
+
+    /// The kernel is already writing back at this level, which lies above its background threshold.
+    fn pause_while_too_dirty(&self) {
+        let is_too_dirty = |pages: DirtyPages| pages.room_bytes() < DIRTY_MARGIN_BYTES.min(pages.throttle_bytes / 8);
+        for _ in (0..PAUSE_STEPS_MAX).take_while(|_| DirtyPages::measure().is_some_and(is_too_dirty)) {
+            self.is_paused.store(true, Relaxed);
+            thread::sleep(PAUSE_STEP);
+        }
+        self.is_paused.store(false, Relaxed);
+    }
+}
+
+/// Running out of descriptors passes, and says nothing about the disk.
+pub(super) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
+
+/// Runs `work` on a helper thread, again and again while the process is out of descriptors.
+pub fn with_descriptors<T>(mut work: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    for _ in 0..DESCRIPTOR_RETRIES_MAX {
+        match work() {
+            Err(error) if is_out_of_descriptors(&error) => thread::sleep(DESCRIPTOR_RETRY),
+            result => return result,
+        }
+    }
+    work()
+}

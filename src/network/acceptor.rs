@@ -1,0 +1,112 @@
+//! Binds the listeners, and hands each new connection to the shard that has fewest.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Type};
+
+use super::{Census, Network, watchdog};
+use crate::config::{BrokerConfig, Listener};
+use crate::runtime::{self, Acceptor};
+use crate::shard::Shard;
+
+/// The pause after a failed accept, and between looks at a full house.
+const RETRY: Duration = Duration::from_millis(20);
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {name}://{host}:{port}: {cause}\n  try: {}", advice(.cause, *.port))]
+pub struct BindError {
+    name: String,
+    host: String,
+    port: u16,
+    cause: io::Error,
+}
+
+fn advice(cause: &io::Error, port: u16) -> String {
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => {
+            format!("stop the program that has the port (`ss -ltnp sport = :{port}`), or set another in listeners")
+        }
+        io::ErrorKind::PermissionDenied => "a port above 1023 in listeners".into(),
+        _ => "an address of this machine in listeners; the address for clients goes in advertised.listeners".into(),
+    }
+}
+
+/// Binds `listener`, failing if another program has the port.
+pub fn bind(listener: &Listener, config: &BrokerConfig) -> Result<TcpListener, BindError> {
+    let Listener { name, host, port, .. } = listener;
+    let bound = match host.as_str() {
+        // As on the JVM, a wildcard covers both families where the machine has IPv6.
+        "" | "0.0.0.0" => listen((Ipv6Addr::UNSPECIFIED, *port).into(), config)
+            .or_else(|_| listen((Ipv4Addr::UNSPECIFIED, *port).into(), config)),
+        host => resolve(host, *port).and_then(|address| listen(address, config)),
+    };
+    bound.map_err(|cause| BindError { name: name.clone(), host: host.clone(), port: *port, cause })
+}
+
+/// Prefers IPv4, as Java clients do.
+fn resolve(host: &str, port: u16) -> io::Result<SocketAddr> {
+    (host, port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable.into())
+}
+
+fn listen(address: SocketAddr, config: &BrokerConfig) -> io::Result<TcpListener> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // Connections inherit these, and the receive buffer must be known before the handshake picks a window scale.
+    if let Some(size_bytes) = config.socket_receive_buffer_bytes {
+        socket.set_recv_buffer_size(size_bytes)?;
+    }
+    if let Some(size_bytes) = config.socket_send_buffer_bytes {
+        socket.set_send_buffer_size(size_bytes)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(config.socket_listen_backlog_size)?;
+    Ok(socket.into())
+}
+
+/// Accepts connections until the node stops.
+pub async fn accept(shard: &'static Shard, socket: TcpListener, listener: &'static Listener, census: &'static Census) {
+    let network = Network::current();
+    let acceptor = Acceptor::new(socket);
+    while !network.stopping.get() {
+        let accepted = acceptor.accept().await;
+        // Like Apache, make a client wait for a place rather than turn it away.
+        while let Some(limit) = census.exhausted_limit() {
+            network.complain(format_args!("new connections wait: {limit}"));
+            runtime::sleep(RETRY).await;
+        }
+        match accepted {
+            Ok(stream) => hand_over(shard, stream, listener, census),
+            Err(error) => {
+                network.complain(format_args!("cannot accept a connection on {}: {error}", listener.name));
+                runtime::sleep(RETRY).await;
+            }
+        }
+        runtime::yield_if_needed().await;
+    }
+}
+
+fn hand_over(shard: &'static Shard, stream: TcpStream, listener: &'static Listener, census: &'static Census) {
+    // This fails only if the client has already left.
+    let Ok(peer) = prepare(&stream) else { return };
+    match census.admit(peer.ip()) {
+        Ok(seat) => shard.node.lanes.send(seat.shard, move || {
+            runtime::spawn(watchdog::serve(Shard::current(), stream, peer, listener, seat)).detach();
+        }),
+        Err(limit) => Network::current().complain(format_args!(
+            "closed the connection from {peer}: that address has the {limit} that max.connections.per.ip allows"
+        )),
+    }
+}
+
+fn prepare(stream: &TcpStream) -> io::Result<SocketAddr> {
+    stream.set_nonblocking(true)?;
+    stream.set_nodelay(true)?;
+    SockRef::from(stream).set_keepalive(true)?;
+    let peer = stream.peer_addr()?;
+    Ok(SocketAddr::new(peer.ip().to_canonical(), peer.port()))
+}

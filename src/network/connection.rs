@@ -1,0 +1,143 @@
+//! One client's connection.
+//!
+//! - Replies leave in the order of the requests.
+//! - Produces overlap: each is handed to its owners, whole, before the next is looked at.
+//! - Any other request waits until those before it are answered, and holds back those after it.
+//! - Nothing is read while the client is not taking its replies.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+
+use super::frames::Frames;
+use super::watchdog::Activity;
+use super::{Close, Network, sender};
+use crate::api::produce::{self, PendingProduce};
+use crate::api::{self, FetchSessions, Output, Refusal};
+use crate::config::Listener;
+use crate::protocol::RequestHead;
+use crate::runtime::{self, Socket, lanes};
+use crate::shard::Shard;
+
+/// The most produces of one connection that may wait for their writes.
+const PRODUCES_MAX: usize = 64;
+
+pub struct Connection {
+    shard: &'static Shard,
+    network: &'static Network,
+    socket: Socket,
+    peer: SocketAddr,
+    listener: &'static Listener,
+    activity: Rc<Activity>,
+    frames: Frames,
+    produces: VecDeque<PendingProduce>,
+    output: Output,
+    sessions: FetchSessions,
+    /// Cleared when a send fails. What the client sent before it left is still stored, as `acks=0` expects.
+    is_heard: bool,
+}
+
+impl Connection {
+    pub fn new(
+        shard: &'static Shard,
+        socket: Socket,
+        peer: SocketAddr,
+        listener: &'static Listener,
+        activity: Rc<Activity>,
+    ) -> Self {
+        Self {
+            shard,
+            network: Network::current(),
+            socket,
+            peer,
+            listener,
+            activity,
+            frames: Frames::default(),
+            produces: VecDeque::new(),
+            output: Output::new(shard.node.memory.replies),
+            sessions: FetchSessions::default(),
+            is_heard: true,
+        }
+    }
+
+    pub async fn run(mut self) -> Close {
+        loop {
+            if let Err(reason) = self.serve_next().await {
+                // The requests before the bad one, or before a half close, still get their answers.
+                let _ = poll_fn(|context| self.poll_answered(context)).await;
+                return reason;
+            }
+            runtime::yield_if_needed().await;
+        }
+    }
+
+    async fn serve_next(&mut self) -> Result<(), Close> {
+        let frame = poll_fn(|context| self.poll_frame(context)).await?;
+        let head = RequestHead::parse(&frame).map_err(Refusal::from)?;
+        if api::is_produce(&head, self.listener) {
+            let pending = produce::start(self.shard, head, frame).await?;
+            self.produces.push_back(pending);
+            self.network.unanswered_produces.update(|count| count + 1);
+            return Ok(());
+        }
+        let request = api::Request::detach(head, frame);
+        poll_fn(|context| self.poll_answered(context)).await?;
+        let context = api::Context::new(self.shard, &request, self.peer, self.listener);
+        api::answer(&context, request, &mut self.sessions, &mut self.output).await?;
+        self.activity.touch();
+        Ok(())
+    }
+
+    fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes, Close>> {
+        ready!(self.poll_replies(context))?;
+        if self.produces.len() >= PRODUCES_MAX || self.network.stopping.get() {
+            return Poll::Pending;
+        }
+        ready!(lanes::poll_room(context));
+        self.frames.poll_next(context, &mut self.socket, self.shard.node, &self.activity)
+    }
+
+    /// Ready when every request so far has been answered.
+    fn poll_answered(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Close>> {
+        ready!(self.poll_replies(context))?;
+        if self.produces.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+
+    /// Ready when every reply that can be sent now has been.
+    fn poll_replies(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Close>> {
+        while self.produces.front_mut().is_some_and(|produce| produce.poll_written(context).is_ready()) {
+            let produce = self.produces.pop_front().expect("it was just seen");
+            self.network.unanswered_produces.update(|count| count - 1);
+            if let Err(refusal) = produce.answer(&mut self.output) {
+                // A later reply must not be taken for this one's.
+                self.abandon_produces();
+                return Poll::Ready(Err(refusal.into()));
+            }
+        }
+        let pieces = self.output.pieces();
+        if self.is_heard {
+            match ready!(sender::poll_send(context, &mut self.socket, pieces, &self.activity)) {
+                Err(Close::Left) => self.is_heard = false,
+                sent => return Poll::Ready(sent),
+            }
+        }
+        pieces.clear();
+        Poll::Ready(Ok(()))
+    }
+
+    /// Gives up the replies. The writes belong to the partitions' shards, and go on.
+    fn abandon_produces(&mut self) {
+        self.network.unanswered_produces.update(|count| count - self.produces.len());
+        self.produces.clear();
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.abandon_produces();
+    }
+}

@@ -1,0 +1,74 @@
+//! The acceptor and network phases: connections, frames and replies.
+
+mod acceptor;
+mod census;
+mod connection;
+mod frames;
+mod sender;
+mod watchdog;
+
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+pub use acceptor::{BindError, accept, bind};
+pub use census::Census;
+
+use crate::api::Refusal;
+use crate::runtime::{self, LogThrottle};
+
+/// How long a stopping shard waits for the answers to produces that it has already read.
+const DRAIN_MAX: Duration = Duration::from_secs(5);
+
+/// What the connections of one shard share. Only that shard touches it.
+#[derive(Default)]
+struct Network {
+    arena: RefCell<frames::Arena>,
+    stopping: Cell<bool>,
+    unanswered_produces: Cell<usize>,
+    complaints: LogThrottle,
+}
+
+impl Network {
+    fn current() -> &'static Self {
+        thread_local!(static NETWORK: &'static Network = Box::leak(Box::default()));
+        NETWORK.with(|network| *network)
+    }
+
+    fn complain(&self, complaint: std::fmt::Arguments<'_>) {
+        if let Some(suppressed) = self.complaints.admit(runtime::now().monotonic_ms) {
+            tracing::warn!("{complaint}{suppressed}");
+        }
+    }
+}
+
+/// Why a connection ends.
+#[derive(Debug, thiserror::Error)]
+enum Close {
+    /// The client hung up or fell silent, which is not worth a line in the log.
+    #[error("the client left")]
+    Left,
+    #[error("its request declares a negative size, {0}; is it speaking Kafka's protocol?")]
+    NegativeSize(i32),
+    #[error("it began a TLS handshake on a PLAINTEXT listener; set the client's security.protocol to PLAINTEXT")]
+    Tls,
+    #[error("its request of {size_bytes} bytes is larger than the {limit_bytes} that {setting} allows")]
+    TooLarge { size_bytes: usize, limit_bytes: usize, setting: &'static str },
+    #[error("it stalled in the middle of a request or a reply while others waited for ringway.memory.bytes")]
+    Stalled,
+    #[error("a segment could not be sent: {0}")]
+    Segment(std::io::Error),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+/// Reads no more requests on this shard, and waits until the produces already read are answered.
+pub async fn drain() {
+    let network = Network::current();
+    network.stopping.set(true);
+    let answered = async {
+        while network.unanswered_produces.get() > 0 {
+            runtime::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    runtime::timeout(DRAIN_MAX, answered).await;
+}

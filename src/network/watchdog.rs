@@ -1,0 +1,72 @@
+//! Runs a connection, and ends it if it is idle, or sits on memory that others need.
+//!
+//! The deadlines live in a task of their own, so that a request costs no timer.
+
+use std::cell::Cell;
+use std::net::{SocketAddr, TcpStream};
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+
+use super::census::Seat;
+use super::connection::Connection;
+use super::{Close, Network};
+use crate::config::Listener;
+use crate::runtime::{self, Socket};
+use crate::shard::Shard;
+
+/// While memory is short, one request or one reply may take this long to cross the network.
+const STALL_MAX_MS: u64 = 5000;
+
+/// What a connection tells its watchdog, in monotonic milliseconds.
+#[derive(Default)]
+pub struct Activity {
+    pub last_ms: Cell<u64>,
+    /// Set while memory is reserved for a request that has not fully arrived.
+    pub receiving_since_ms: Cell<Option<u64>>,
+    /// Set while the client is not taking a reply.
+    pub sending_since_ms: Cell<Option<u64>>,
+}
+
+impl Activity {
+    pub fn touch(&self) {
+        self.last_ms.set(runtime::now().monotonic_ms);
+    }
+}
+
+pub async fn serve(
+    shard: &'static Shard,
+    stream: TcpStream,
+    peer: SocketAddr,
+    listener: &'static Listener,
+    seat: Seat,
+) {
+    let activity = Rc::new(Activity::default());
+    activity.touch();
+    let connection = Connection::new(shard, Socket::new(stream.into()), peer, listener, activity.clone());
+    let reason = runtime::spawn(connection.run()).or(watch(shard, &activity)).await;
+    if !matches!(reason, Close::Left) {
+        Network::current().complain(format_args!("closed the connection from {peer}: {reason}"));
+    }
+    drop(seat);
+}
+
+async fn watch(shard: &Shard, activity: &Activity) -> Close {
+    let idle_max_ms = shard.node.config.connections_max_idle_ms.unwrap_or(u64::MAX);
+    let memory = &shard.node.memory;
+    loop {
+        let now_ms = runtime::now().monotonic_ms;
+        let idle_ms = now_ms - activity.last_ms.get();
+        if idle_ms >= idle_max_ms {
+            return Close::Left;
+        }
+        let is_stalled = |since: &Cell<Option<u64>>| since.get().is_some_and(|ms| now_ms - ms >= STALL_MAX_MS);
+        if is_stalled(&activity.receiving_since_ms) && memory.requests.is_short()
+            || is_stalled(&activity.sending_since_ms) && (memory.replies.is_short() || memory.requests.is_short())
+        {
+            return Close::Stalled;
+        }
+        runtime::sleep(Duration::from_millis(STALL_MAX_MS.min(idle_max_ms - idle_ms))).await;
+    }
+}

@@ -1,0 +1,147 @@
+//! Parked requests: data that waits for a partition to grow.
+//!
+//! Nothing here holds a task, a lane slot or a payload. The deadline of a fetch is kept by its connection.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::types::Offset;
+
+/// A fetch that waits for `fetch.min.bytes`. Every shard that owns one of its partitions credits it.
+pub struct FetchWait {
+    missing_bytes: AtomicUsize,
+    wake: Box<dyn Fn() + Send + Sync>,
+}
+
+impl FetchWait {
+    pub fn new(min_bytes: usize, wake: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { missing_bytes: AtomicUsize::new(min_bytes), wake: Box::new(wake) })
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.missing_bytes.load(SeqCst) == 0
+    }
+
+    /// Counts bytes towards the minimum. Only the credit that reaches it wakes the fetch.
+    pub fn credit(&self, size_bytes: usize) {
+        let subtract = |missing: usize| (missing > 0).then(|| missing.saturating_sub(size_bytes));
+        if self.missing_bytes.fetch_update(SeqCst, SeqCst, subtract).is_ok_and(|missing| missing <= size_bytes) {
+            (self.wake)();
+        }
+    }
+
+    /// Ends the wait without waking anyone, so that the partitions forget it.
+    pub fn cancel(&self) {
+        self.missing_bytes.store(0, SeqCst);
+    }
+}
+
+/// The fetches that are parked on one partition: at most one for each connection.
+#[derive(Default)]
+pub struct ParkedFetches {
+    /// Each with the bytes that this partition may still add to it.
+    waits: Vec<(Arc<FetchWait>, usize)>,
+}
+
+impl ParkedFetches {
+    pub fn park(&mut self, wait: Arc<FetchWait>, room_bytes: usize) {
+        // Sweeping only before the list would grow keeps parking cheap however many wait.
+        if self.waits.len() == self.waits.capacity() {
+            self.waits.retain(|(wait, _)| !wait.is_over());
+        }
+        self.waits.push((wait, room_bytes));
+    }
+
+    pub fn on_growth(&mut self, grown_bytes: usize) {
+        self.waits.retain_mut(|(wait, room_bytes)| {
+            let counted_bytes = grown_bytes.min(*room_bytes);
+            *room_bytes -= counted_bytes;
+            wait.credit(counted_bytes);
+            !wait.is_over()
+        });
+    }
+
+    /// Has every fetch look again, because its answer has changed in some other way.
+    pub fn wake_all(&mut self) {
+        self.waits.drain(..).for_each(|(wait, _)| wait.credit(usize::MAX));
+    }
+}
+
+/// The produces that wait for one partition's high watermark, in the order of the offsets that they need.
+pub struct ParkedProduces<T> {
+    waiting: VecDeque<(Offset, T)>,
+}
+
+impl<T> Default for ParkedProduces<T> {
+    fn default() -> Self {
+        Self { waiting: VecDeque::new() }
+    }
+}
+
+impl<T> ParkedProduces<T> {
+    /// Parks `produce` until the high watermark is `needed`. A retry needs less than the produces before it.
+    pub fn park(&mut self, needed: Offset, produce: T) {
+        let place = self.waiting.iter().rposition(|(earlier, _)| *earlier <= needed).map_or(0, |last| last + 1);
+        self.waiting.insert(place, (needed, produce));
+    }
+
+    pub fn pop_satisfied(&mut self, high_watermark: Offset) -> Option<T> {
+        self.waiting.pop_front_if(|(needed, _)| *needed <= high_watermark).map(|(_, produce)| produce)
+    }
+
+    pub fn pop_any(&mut self) -> Option<T> {
+        self.waiting.pop_front().map(|(_, produce)| produce)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counted_wait(min_bytes: usize) -> (Arc<FetchWait>, Arc<AtomicUsize>) {
+        let wakes = Arc::new(AtomicUsize::new(0));
+        let counter = wakes.clone();
+        (FetchWait::new(min_bytes, move || _ = counter.fetch_add(1, SeqCst)), wakes)
+    }
+
+    #[test]
+    fn a_partition_counts_for_no_more_than_the_fetch_would_take_from_it() {
+        let (wait, wakes) = counted_wait(150);
+        let (mut first, mut second) = (ParkedFetches::default(), ParkedFetches::default());
+        first.park(wait.clone(), 100);
+        second.park(wait, 100);
+
+        first.on_growth(1000);
+        second.on_growth(49);
+        assert_eq!(wakes.load(SeqCst), 0);
+        second.on_growth(1);
+        first.wake_all();
+        assert_eq!(wakes.load(SeqCst), 1);
+    }
+
+    #[test]
+    fn fetches_that_timed_out_do_not_pile_up_on_a_quiet_partition() {
+        let mut parked = ParkedFetches::default();
+        for _ in 0..1000 {
+            let (wait, _) = counted_wait(1);
+            parked.park(wait.clone(), 1);
+            wait.cancel();
+        }
+        assert!(parked.waits.len() <= 4);
+    }
+
+    #[test]
+    fn a_retry_is_released_with_its_original_and_no_sooner() {
+        let mut parked = ParkedProduces::default();
+        parked.park(Offset(3), "original");
+        parked.park(Offset(6), "next");
+        parked.park(Offset(3), "retry");
+
+        assert_eq!(parked.pop_satisfied(Offset(2)), None);
+        let released: Vec<_> = std::iter::from_fn(|| parked.pop_satisfied(Offset(3))).collect();
+        assert_eq!(released, ["original", "retry"]);
+        assert_eq!(parked.pop_any(), Some("next"));
+    }
+}

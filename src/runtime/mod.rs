@@ -1,0 +1,21 @@
+//! Executors, lanes, sockets, files and helper threads.
+//!
+//! This is the only importer of glommio, and the home of `unsafe`.
+
+mod budget;
+mod executor;
+pub mod file;
+pub mod lanes;
+pub mod machine;
+mod notify;
+pub mod oneshot;
+mod pool;
+mod socket;
+mod throttle;
+
+pub use budget::{Budget, Permit};
+pub use executor::{Alarm, ShardThread, StartError, Task, now, run_now, sleep, spawn, timeout, yield_if_needed};
+pub use notify::{Notify, Turn, Turns};
+pub use pool::Pool;
+pub use socket::{Acceptor, Socket};
+pub use throttle::LogThrottle;

@@ -1,0 +1,80 @@
+//! What all the shards of a node share.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use crate::config::BrokerConfig;
+use crate::log::storage::Storage;
+use crate::quorum::QuorumHandle;
+use crate::runtime::lanes::Lanes;
+use crate::runtime::{Budget, Permit};
+
+/// What one element of a request can take: decoded, as an answer, and as that answer's message.
+const ELEMENT_BYTES: usize = 512;
+/// A request with this few elements is not counted. Each connection has a bounded number of them.
+const UNCOUNTED_ELEMENTS_MAX: usize = 64;
+
+pub struct Node {
+    pub config: Arc<BrokerConfig>,
+    pub lanes: &'static Lanes,
+    pub memory: Memory,
+    pub storage: &'static Storage,
+    pub quorum: QuorumHandle,
+    /// Counts fetch sessions, up to `max.incremental.fetch.session.cache.slots`.
+    pub session_slots: &'static Budget,
+    /// What is left of the block of producer ids that the controller gave this node.
+    pub producer_ids: Mutex<Range<i64>>,
+}
+
+/// What fetch sessions may take.
+#[derive(Clone, Copy)]
+pub struct SessionRoom {
+    pub slots: &'static Budget,
+    pub memory: &'static Budget,
+}
+
+impl Node {
+    pub fn session_room(&self) -> SessionRoom {
+        SessionRoom { slots: self.session_slots, memory: self.memory.caches }
+    }
+}
+
+/// `ringway.memory.bytes`, in shares. Whoever holds one share waits only for a later one, so none can deadlock.
+pub struct Memory {
+    /// Three eighths, for requests as they arrived.
+    pub requests: &'static Budget,
+    /// An eighth, for decoded requests.
+    decoded: &'static Budget,
+    /// An eighth, for unsent replies and recompressed batches.
+    pub replies: &'static Budget,
+    /// An eighth, for fetch sessions, the indexes of older segments and recent writes.
+    pub caches: &'static Budget,
+    /// The last quarter is divided between the threads that inflate batches.
+    pub inflated_max_bytes: usize,
+}
+
+impl Memory {
+    pub fn new(total_bytes: usize, shards: usize, request_max_bytes: usize) -> Self {
+        let eighths = |count: usize| Budget::new(total_bytes / 8 * count);
+        // Beside the shards, one thread searches by time.
+        let inflated_max_bytes = request_max_bytes.min(total_bytes / 4 / (shards + 1));
+        Self { requests: eighths(3), decoded: eighths(1), replies: eighths(1), caches: eighths(1), inflated_max_bytes }
+    }
+
+    /// The largest request that is sure to fit some time.
+    pub fn request_max_bytes(&self) -> usize {
+        self.requests.limit_bytes() / 2
+    }
+
+    /// The most topics, partitions and other list elements in one request.
+    pub fn elements_max(&self) -> usize {
+        self.decoded.limit_bytes() / 2 / ELEMENT_BYTES
+    }
+
+    pub async fn reserve_elements(&self, elements: usize) -> Option<Permit> {
+        if elements <= UNCOUNTED_ELEMENTS_MAX {
+            return None;
+        }
+        Some(self.decoded.reserve(elements * ELEMENT_BYTES).await)
+    }
+}

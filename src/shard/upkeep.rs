@@ -1,0 +1,144 @@
+//! A shard's periodic work: retention, expiry of producers, idle files and checkpoints.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Partition, Shard};
+use crate::log::checkpoint::{self, Checkpoint, CheckpointEntry};
+use crate::log::storage::with_descriptors;
+use crate::log::{self, Log};
+use crate::runtime::lanes::ShardId;
+use crate::runtime::{self, oneshot};
+use crate::types::PartitionId;
+
+/// What nobody has read for between one and two of these is dropped from memory.
+const IDLE_SWEEP_MS: u64 = 10_000;
+
+/// Checkpoint entries, each with the index of its log folder.
+pub type Entries = Vec<(usize, PartitionId, CheckpointEntry)>;
+
+#[derive(Default)]
+pub(super) struct Checkpoints {
+    /// How many rounds have begun.
+    rounds: Cell<u64>,
+    /// What each folder's file says, once this process has written it.
+    stored: RefCell<Vec<Checkpoint>>,
+}
+
+impl Shard {
+    pub(super) fn start_upkeep(&'static self) {
+        let config = &self.node.config;
+        let delay_ms = config.log_initial_task_delay_ms;
+        repeat(delay_ms, config.log_retention_check_interval_ms, async move || {
+            for partition in self.partitions() {
+                // A failure has taken the folder offline, which the other partitions find out for themselves.
+                let _ = partition.log.apply_retention(runtime::now().wall_ms).await;
+                runtime::yield_if_needed().await;
+            }
+        });
+        let expiry_ms = config.producer_id_expiration_check_interval_ms;
+        repeat(expiry_ms, expiry_ms, async move || {
+            self.for_each_log(|log| log.expire_producers(runtime::now().wall_ms, config.producer_id_expiration_ms))
+                .await;
+        });
+        repeat(IDLE_SWEEP_MS, IDLE_SWEEP_MS, async move || {
+            log::close_idle_segments();
+            self.for_each_log(Log::forget_unread).await;
+        });
+        if self.id == ShardId::FIRST {
+            repeat(delay_ms, config.log_flush_offset_checkpoint_interval_ms, async move || self.checkpoint().await);
+        }
+    }
+
+    async fn for_each_log(&self, visit: impl Fn(&Log)) {
+        for partition in self.partitions() {
+            visit(&partition.log);
+            runtime::yield_if_needed().await;
+        }
+    }
+
+    /// Stores every log's recovery point and start offset. A folder in which that fails goes offline.
+    pub async fn checkpoint(&'static self) {
+        self.on(ShardId::FIRST, Self::write_checkpoints).await;
+    }
+
+    async fn write_checkpoints(&'static self) {
+        let asked_in_round = self.checkpoints.rounds.get();
+        let _turn = self.checkpointing.take().await;
+        // A round that began after the request has already stored what it is about.
+        if self.checkpoints.rounds.get() > asked_in_round {
+            return;
+        }
+        self.checkpoints.rounds.set(asked_in_round + 1);
+        let gather = |shard: &'static Shard| async move {
+            let partitions = shard.partitions();
+            partitions.iter().filter_map(|partition| shard.entry(partition, partition.log.checkpoint_entry())).collect()
+        };
+        let checkpoints = self.gather_checkpoints(gather).await;
+        for (index, (disk, checkpoint)) in self.node.storage.disks().iter().zip(&checkpoints).enumerate() {
+            if self.checkpoints.stored.borrow().get(index) != Some(checkpoint) && !disk.folder.is_offline() {
+                let (folder, checkpoint) = (disk.folder.clone(), checkpoint.clone());
+                if let Err(error) =
+                    disk.syncs.run(move || with_descriptors(|| checkpoint::store(&folder, &checkpoint))).await
+                {
+                    disk.folder.fail(&error, "writing the checkpoint");
+                }
+            }
+        }
+        self.checkpoints.stored.replace(checkpoints);
+    }
+
+    /// Closes every shard's logs, and gives the checkpoints that hold once the folders are synced.
+    /// It runs on the first shard, which writes no checkpoint afterwards.
+    pub async fn close_all_logs(&'static self) -> Vec<Checkpoint> {
+        std::mem::forget(self.checkpointing.take().await);
+        self.gather_checkpoints(Self::close_logs).await
+    }
+
+    async fn close_logs(&'static self) -> Entries {
+        let close = |partition: std::rc::Rc<Partition>| {
+            let (sender, receiver) = oneshot::channel();
+            runtime::run_now(async move { sender.send(self.entry(&partition, partition.log.close().await)) });
+            receiver
+        };
+        let mut entries = Vec::new();
+        for closing in self.partitions().into_iter().map(close).collect::<Vec<_>>() {
+            entries.extend(closing.await.flatten());
+        }
+        entries
+    }
+
+    async fn gather_checkpoints<F: Future<Output = Entries> + 'static>(
+        &'static self,
+        gather: fn(&'static Shard) -> F,
+    ) -> Vec<Checkpoint> {
+        let mut checkpoints = vec![Checkpoint::new(); self.node.storage.disks().len()];
+        for entries in self.node.lanes.shards().map(|shard| self.on(shard, gather)).collect::<Vec<_>>() {
+            for (disk, id, entry) in entries.await {
+                checkpoints[disk].insert(id, entry);
+            }
+        }
+        checkpoints
+    }
+
+    fn entry(
+        &self,
+        partition: &Partition,
+        entry: Option<CheckpointEntry>,
+    ) -> Option<(usize, PartitionId, CheckpointEntry)> {
+        let disk = self.node.storage.disks().iter().position(|disk| Arc::ptr_eq(&disk.folder, partition.folder()));
+        Some((disk?, partition.log.dir.id, entry?))
+    }
+}
+
+fn repeat(delay_ms: u64, interval_ms: u64, work: impl AsyncFn() + 'static) {
+    let repeated = async move {
+        runtime::sleep(Duration::from_millis(delay_ms)).await;
+        loop {
+            work().await;
+            runtime::sleep(Duration::from_millis(interval_ms.max(1))).await;
+        }
+    };
+    runtime::spawn(repeated).detach();
+}

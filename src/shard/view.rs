@@ -1,0 +1,71 @@
+//! The metadata as shards see it: an image, and the place of each partition on this node.
+
+use std::sync::{Arc, OnceLock};
+
+use imbl::shared_ptr::DefaultSharedPtr;
+use kafka_protocol::ResponseError;
+use rustc_hash::FxBuildHasher;
+use uuid::Uuid;
+
+use crate::metadata::{Delta, Image, Topic};
+use crate::runtime::lanes::ShardId;
+use crate::types::{PartitionId, TopicId};
+
+#[derive(Clone, Default)]
+pub struct View {
+    pub image: Arc<Image>,
+    pub(super) topics: imbl::GenericHashMap<TopicId, Placed, FxBuildHasher, DefaultSharedPtr>,
+}
+
+/// A topic, and where its partitions are.
+#[derive(Clone)]
+pub struct Placed {
+    pub topic: Arc<Topic>,
+    pub(super) places: Arc<[Place]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Place {
+    pub shard: ShardId,
+    /// An index into `log.dirs`.
+    pub disk: usize,
+}
+
+/// A partition, and the shard to ask about it.
+#[derive(Clone, Copy)]
+pub struct Owner {
+    pub shard: ShardId,
+    pub partition: PartitionId,
+}
+
+impl View {
+    pub fn by_id(&self, id: Uuid) -> Result<&Placed, ResponseError> {
+        self.topics.get(&TopicId(id)).ok_or(ResponseError::UnknownTopicId)
+    }
+
+    pub fn by_name(&self, name: &str) -> Result<&Placed, ResponseError> {
+        let topic = self.image.topic(name);
+        topic.and_then(|topic| self.topics.get(&topic.id)).ok_or(ResponseError::UnknownTopicOrPartition)
+    }
+}
+
+impl Placed {
+    pub fn owner(&self, index: i32) -> Result<Owner, ResponseError> {
+        let place = usize::try_from(index).ok().and_then(|index| self.places.get(index));
+        let shard = place.ok_or(ResponseError::UnknownTopicOrPartition)?.shard;
+        Ok(Owner { shard, partition: PartitionId { topic: self.topic.id, index } })
+    }
+}
+
+/// One link in the chain of changes that every shard follows. Linking it publishes it to all shards at once.
+pub struct Update {
+    pub(super) view: View,
+    pub(super) delta: Delta,
+    pub(super) next: OnceLock<Arc<Update>>,
+}
+
+impl Update {
+    pub(super) fn next(&self) -> Option<Arc<Update>> {
+        self.next.get().cloned()
+    }
+}
