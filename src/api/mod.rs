@@ -1,5 +1,7 @@
 //! The requests: one file each, with its versions beside the handler.
 
+mod admin;
+mod alter;
 mod context;
 mod fetch;
 mod output;
@@ -62,11 +64,23 @@ macro_rules! requests {
 }
 
 requests! {
+    alter_configs: AlterConfigsRequest,
     api_versions: ApiVersionsRequest,
+    create_partitions: CreatePartitionsRequest,
+    create_topics: CreateTopicsRequest,
     delete_records: DeleteRecordsRequest,
+    delete_topics: DeleteTopicsRequest,
+    describe_cluster: DescribeClusterRequest,
+    describe_configs: DescribeConfigsRequest,
     describe_log_dirs: DescribeLogDirsRequest,
+    describe_topic_partitions: DescribeTopicPartitionsRequest,
+    find_coordinator: FindCoordinatorRequest,
+    incremental_alter_configs: IncrementalAlterConfigsRequest,
     init_producer_id: InitProducerIdRequest,
+    list_config_resources: ListConfigResourcesRequest,
     list_offsets: ListOffsetsRequest,
+    list_partition_reassignments: ListPartitionReassignmentsRequest,
+    metadata: MetadataRequest,
     offset_for_leader_epoch: OffsetForLeaderEpochRequest,
 }
 

@@ -1,0 +1,38 @@
+//! CreatePartitions: gives topics more partitions.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
+use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
+
+use super::{Context, admin};
+use crate::controller::{Command, Growth};
+
+pub const VERSIONS: RangeInclusive<i16> = 0..=3;
+
+pub async fn handle(context: &Context, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
+    let validate_only = request.validate_only;
+    let topics = request.topics.iter().map(|topic| (&topic.name, Ok(growth(topic))));
+    let command = |topics| Command::CreatePartitions { topics, validate_only };
+
+    let mut response = CreatePartitionsResponse::default();
+    for (name, result) in admin::submit_topics(context, topics, command).await {
+        let (error_code, error_message) = admin::error_fields(&result);
+        let answer = CreatePartitionsTopicResult::default().with_name(name.clone());
+        response.results.push(answer.with_error_code(error_code).with_error_message(error_message));
+        if let (Ok(topic), false) = (result, validate_only) {
+            tracing::info!("grew topic {} to {} partitions", topic.name, topic.partitions.len());
+        }
+    }
+    response
+}
+
+fn growth(topic: &CreatePartitionsTopic) -> Growth {
+    let assignments = topic.assignments.as_ref();
+    Growth {
+        name: topic.name.to_string(),
+        count: topic.count,
+        assignments: assignments.map(|all| all.iter().map(|each| admin::node_ids(&each.broker_ids)).collect()),
+    }
+}

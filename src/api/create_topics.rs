@@ -1,0 +1,76 @@
+//! CreateTopics. The answer waits for the commit, so `timeout_ms`, which bounds a wait for other nodes, has no use.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
+use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::{Context, admin};
+use crate::config::ConfigEntry;
+use crate::controller::{Command, NewTopic};
+use crate::metadata::Topic;
+
+pub const VERSIONS: RangeInclusive<i16> = 2..=7;
+
+const FIRST_VERSION_WITH_SETTINGS: i16 = 5;
+
+pub async fn handle(context: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    let validate_only = request.validate_only;
+    let topics = request.topics.iter().map(|topic| (&topic.name, Ok(new_topic(topic))));
+    let results = admin::submit_topics(context, topics, |topics| Command::CreateTopics { topics, validate_only }).await;
+
+    let mut response = CreateTopicsResponse::default();
+    let mut room_bytes = admin::settings_room_bytes(context);
+    for (name, result) in results {
+        let (error_code, error_message) = admin::error_fields(&result);
+        let answer = result.as_ref().map(|topic| describe(context, topic, &mut room_bytes)).unwrap_or_default();
+        response
+            .topics
+            .push(answer.with_name(name.clone()).with_error_code(error_code).with_error_message(error_message));
+        if let (Ok(topic), false) = (result, validate_only) {
+            admin::log_created(&topic);
+        }
+    }
+    response
+}
+
+fn new_topic(topic: &CreatableTopic) -> NewTopic {
+    let assignments = topic.assignments.iter();
+    let configs = topic.configs.iter();
+    NewTopic {
+        name: topic.name.to_string(),
+        partitions: Some(topic.num_partitions).filter(|&count| count != -1),
+        replication_factor: Some(topic.replication_factor).filter(|&factor| factor != -1),
+        assignments: assignments.map(|it| (it.partition_index, admin::node_ids(&it.broker_ids))).collect(),
+        configs: configs.map(|it| (it.name.to_string(), it.value.as_deref().map(str::to_owned))).collect(),
+    }
+}
+
+fn describe(context: &Context, topic: &Topic, room_bytes: &mut usize) -> CreatableTopicResult {
+    if context.version < FIRST_VERSION_WITH_SETTINGS {
+        return CreatableTopicResult::default();
+    }
+    let answer = CreatableTopicResult::default()
+        .with_topic_id(topic.id.0)
+        .with_num_partitions(topic.partitions.len() as i32)
+        .with_replication_factor(topic.partitions[0].replicas.len() as i16);
+    if *room_bytes == 0 {
+        // The topic exists all the same. Only a client that asks for its settings sees this code.
+        return answer.with_topic_config_error_code(ResponseError::PolicyViolation.code());
+    }
+    let describe_entry = |entry: ConfigEntry| {
+        let text_bytes = entry.name.len() + entry.value.as_ref().map_or(0, String::len);
+        *room_bytes = room_bytes.saturating_sub(size_of::<CreatableTopicConfigs>() + text_bytes);
+        CreatableTopicConfigs::default()
+            .with_name(StrBytes::from_string(entry.name))
+            .with_value(entry.value.map(StrBytes::from_string))
+            .with_read_only(entry.read_only)
+            .with_config_source(entry.source as i8)
+            .with_is_sensitive(entry.sensitive)
+    };
+    answer
+        .with_configs(Some(context.config().describe_topic(&topic.overrides).into_iter().map(describe_entry).collect()))
+}

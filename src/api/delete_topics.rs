@@ -1,0 +1,52 @@
+//! DeleteTopics, by name or, from version 6, by id.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
+use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, TopicName};
+use uuid::Uuid;
+
+use super::{Context, admin};
+use crate::controller::{Command, TopicRef};
+use crate::protocol::ApiError;
+use crate::types::TopicId;
+
+pub const VERSIONS: RangeInclusive<i16> = 1..=6;
+
+/// Older clients do not know the code TOPIC_DELETION_DISABLED.
+const FIRST_VERSION_WITH_DISABLED_CODE: i16 = 3;
+
+pub async fn handle(context: &Context, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    let by_name = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
+    let asked = by_name.chain(request.topics.into_iter().map(|topic| (topic.name, topic.topic_id)));
+    let topics = asked.map(|(name, id)| {
+        let topic = topic_to_delete(context, name.as_ref(), id);
+        ((name, id), topic)
+    });
+
+    let mut response = DeleteTopicsResponse::default();
+    for ((name, id), result) in admin::submit_topics(context, topics, Command::DeleteTopics).await {
+        let (error_code, error_message) = admin::error_fields(&result);
+        let (name, id) = result.map_or((name, id), |topic| {
+            tracing::info!("deleted topic {}", topic.name);
+            (Some(admin::name_of(&topic)), topic.id.0)
+        });
+        let answer = DeletableTopicResult::default().with_name(name).with_topic_id(id);
+        response.responses.push(answer.with_error_code(error_code).with_error_message(error_message));
+    }
+    response
+}
+
+fn topic_to_delete(context: &Context, name: Option<&TopicName>, id: Uuid) -> Result<TopicRef, ApiError> {
+    if !context.config().delete_topic_enable {
+        let is_old = context.version < FIRST_VERSION_WITH_DISABLED_CODE;
+        let kind = if is_old { ResponseError::InvalidRequest } else { ResponseError::TopicDeletionDisabled };
+        return Err(ApiError::new(kind, "Topics cannot be deleted while delete.topic.enable is false."));
+    }
+    match (name, id.is_nil()) {
+        (Some(name), true) => Ok(TopicRef::Name(name.to_string())),
+        (None, false) => Ok(TopicRef::Id(TopicId(id))),
+        _ => Err(admin::invalid_request("Give either the topic's name or its id.")),
+    }
+}

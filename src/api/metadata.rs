@@ -1,0 +1,147 @@
+//! Metadata: the brokers, and who leads each partition. It may create the topics that it is asked about.
+//!
+//! A topic is answered once however often it is named, so no answer is larger than the image plus the request.
+
+use std::ops::RangeInclusive;
+
+use indexmap::IndexSet;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
+use uuid::Uuid;
+
+use super::Context;
+use super::admin::{self, CLUSTER_OPERATIONS, TOPIC_OPERATIONS, broker_ids, operations_if, text};
+use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX};
+use crate::metadata::{Broker, Image, Partition, Topic, check_topic_name, is_internal_topic};
+use crate::runtime::{self, LogThrottle};
+use crate::types::TopicId;
+
+pub const VERSIONS: RangeInclusive<i16> = 0..=13;
+
+/// Versions 10 and 11 have the field for a topic's id, but Apache refuses it there.
+const FIRST_VERSION_WITH_IDS: i16 = 12;
+
+thread_local! {
+    /// A client asks again and again for a topic that could not be created.
+    static FAILURES: LogThrottle = LogThrottle::default();
+}
+
+pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResponse {
+    // Version 0 has no null, so there the empty list asks for everything.
+    let asked = request.topics.filter(|topics| context.version > 0 || !topics.is_empty());
+    let mut topics = match asked {
+        None => context.image().topics().map(|topic| describe(topic)).collect(),
+        Some(asked) if asked.iter().all(|topic| topic.topic_id.is_nil() && topic.name.is_some()) => {
+            let names: IndexSet<TopicName> = asked.into_iter().filter_map(|topic| topic.name).collect();
+            if request.allow_auto_topic_creation && context.config().auto_create_topics_enable {
+                create_missing(context, &names).await;
+            }
+            let image = context.image();
+            names.into_iter().map(|name| describe_by_name(&image, name)).collect()
+        }
+        Some(asked) => describe_by_ids(context, asked),
+    };
+    for topic in &mut topics {
+        topic.topic_authorized_operations =
+            operations_if(request.include_topic_authorized_operations, TOPIC_OPERATIONS);
+    }
+
+    let image = context.image();
+    MetadataResponse::default()
+        .with_brokers(image.brokers().filter_map(|broker| describe_broker(broker, &context.listener.name)).collect())
+        .with_cluster_id(Some(text(image.cluster_id())))
+        .with_controller_id(BrokerId(context.config().node_id.0))
+        .with_topics(topics)
+        .with_cluster_authorized_operations(operations_if(
+            request.include_cluster_authorized_operations,
+            CLUSTER_OPERATIONS,
+        ))
+}
+
+/// Waits for the new topics, which saves the client a retry. One that cannot be created stays unknown, as on Apache.
+async fn create_missing(context: &Context, names: &IndexSet<TopicName>) {
+    let image = context.image();
+    // Internal topics need the shape and settings that their coordinators give them.
+    let is_wanted =
+        |name: &str| image.topic(name).is_none() && !is_internal_topic(name) && check_topic_name(name).is_ok();
+    // The rest are created when the client asks again.
+    let topics_max = REQUEST_PARTITIONS_MAX / context.config().num_partitions.max(1).unsigned_abs() as usize;
+    let missing = names.iter().map(|name| name.as_str()).filter(|name| is_wanted(name)).take(topics_max.max(1));
+    let topics = missing.map(|name| (name, Ok(NewTopic { name: name.to_owned(), ..NewTopic::default() })));
+
+    let command = |topics| Command::CreateTopics { topics, validate_only: false };
+    for (name, result) in admin::submit_topics(context, topics, command).await {
+        match result {
+            Ok(topic) => admin::log_created(&topic),
+            Err(error) if error.kind == ResponseError::TopicAlreadyExists => {}
+            Err(error) => {
+                if let Some(suppressed) = FAILURES.with(|throttle| throttle.admit(runtime::now().monotonic_ms)) {
+                    let cause = error.message.unwrap_or_default();
+                    tracing::warn!("cannot create topic {name} on first use: {cause}{suppressed}");
+                }
+            }
+        }
+    }
+}
+
+fn describe_by_name(image: &Image, name: TopicName) -> MetadataResponseTopic {
+    match image.topic(&name) {
+        Some(topic) => describe(topic),
+        None => MetadataResponseTopic::default()
+            .with_error_code(admin::missing_topic(&name).code())
+            .with_is_internal(is_internal_topic(&name))
+            .with_name(Some(name)),
+    }
+}
+
+/// As on Apache, once a request gives any id, its names are ignored.
+fn describe_by_ids(context: &Context, asked: Vec<MetadataRequestTopic>) -> Vec<MetadataResponseTopic> {
+    let refused =
+        |id, error: ResponseError| MetadataResponseTopic::default().with_topic_id(id).with_error_code(error.code());
+    let ids: IndexSet<Uuid> = asked.iter().map(|topic| topic.topic_id).filter(|id| !id.is_nil()).collect();
+    if context.version < FIRST_VERSION_WITH_IDS || ids.is_empty() {
+        let refuse = |topic: MetadataRequestTopic| {
+            refused(topic.topic_id, ResponseError::InvalidRequest).with_name(Some(topic.name.unwrap_or_default()))
+        };
+        return asked.into_iter().map(refuse).collect();
+    }
+    let image = context.image();
+    let describe_by_id = |id| match image.topic_by_id(TopicId(id)) {
+        Some(topic) => describe(topic),
+        None => refused(id, ResponseError::UnknownTopicId).with_name(None),
+    };
+    ids.into_iter().map(describe_by_id).collect()
+}
+
+fn describe(topic: &Topic) -> MetadataResponseTopic {
+    MetadataResponseTopic::default()
+        .with_name(Some(admin::name_of(topic)))
+        .with_topic_id(topic.id.0)
+        .with_is_internal(topic.is_internal)
+        .with_partitions(topic.partitions.iter().zip(0..).map(describe_partition).collect())
+}
+
+fn describe_partition((partition, index): (&Partition, i32)) -> MetadataResponsePartition {
+    let (error_code, leader) = admin::leader_of(partition);
+    MetadataResponsePartition::default()
+        .with_error_code(error_code)
+        .with_partition_index(index)
+        .with_leader_id(leader)
+        .with_leader_epoch(partition.leader_epoch.0)
+        .with_replica_nodes(broker_ids(&partition.replicas))
+        .with_isr_nodes(broker_ids(&partition.isr))
+}
+
+fn describe_broker(broker: &Broker, listener: &str) -> Option<MetadataResponseBroker> {
+    let endpoint = broker.endpoint(listener)?;
+    let described = MetadataResponseBroker::default()
+        .with_node_id(BrokerId(broker.id.0))
+        .with_host(text(&endpoint.host))
+        .with_port(endpoint.port.into())
+        .with_rack(broker.rack.as_deref().map(text));
+    Some(described)
+}
