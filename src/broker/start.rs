@@ -62,9 +62,7 @@ pub fn start(config: BrokerConfig) -> Result<Running, BrokerError> {
     placement.lock().expect("a panic aborts").replace(placed);
 
     let census = Census::new(&config, lanes.shards().len(), plan.sockets_max);
-    for ((listener, socket), shard) in bound.into_iter().zip(lanes.shards().collect::<Vec<_>>().into_iter().cycle()) {
-        lanes.send(shard, move || runtime::run_now(network::accept(Shard::current(), socket, listener, census)));
-    }
+    bound.into_iter().try_for_each(|(listener, socket)| network::accept(lanes, socket, listener, census))?;
     info!("ready in {} ms, with {partitions} partitions, {stored} of them on disk", began.elapsed().as_millis());
     Ok(Running { node, quorum, folders })
 }

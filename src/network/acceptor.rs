@@ -1,14 +1,17 @@
 //! Binds the listeners, and hands each new connection to the shard that has fewest.
+//!
+//! Each listener has a plain thread. A ring that waited on it would keep the port open for some time after
+//! `kill -9`, since the kernel takes rings down later: a prompt restart would fail, and peers would not be refused.
 
-use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Duration;
+use std::{io, thread};
 
 use socket2::{Domain, SockRef, Type};
 
 use super::{Census, Network, watchdog};
 use crate::config::{BrokerConfig, Listener};
-use crate::runtime::{self, Acceptor};
+use crate::runtime::{self, lanes::Lanes};
 use crate::shard::Shard;
 
 /// The pause after a failed accept, and between looks at a full house.
@@ -68,33 +71,38 @@ fn listen(address: SocketAddr, config: &BrokerConfig) -> io::Result<TcpListener>
     Ok(socket.into())
 }
 
-/// Accepts connections until the node stops.
-pub async fn accept(shard: &'static Shard, socket: TcpListener, listener: &'static Listener, census: &'static Census) {
-    let network = Network::current();
-    let acceptor = Acceptor::new(socket);
-    while !network.stopping.get() {
-        let accepted = acceptor.accept().await;
-        // Like Apache, make a client wait for a place rather than turn it away.
-        while let Some(limit) = census.exhausted_limit() {
-            network.complain(format_args!("new connections wait: {limit}"));
-            runtime::sleep(RETRY).await;
-        }
-        match accepted {
-            Ok(stream) => hand_over(shard, stream, listener, census),
-            Err(error) => {
-                network.complain(format_args!("cannot accept a connection on {}: {error}", listener.name));
-                runtime::sleep(RETRY).await;
+/// Accepts connections from now on.
+pub fn accept(
+    lanes: &'static Lanes,
+    socket: TcpListener,
+    listener: &'static Listener,
+    census: &'static Census,
+) -> io::Result<()> {
+    let run = move || {
+        let network = Network::current();
+        for accepted in socket.incoming() {
+            // Like Apache, make a client wait for a place rather than turn it away.
+            while let Some(limit) = census.exhausted_limit() {
+                network.complain(format_args!("new connections wait: {limit}"));
+                thread::sleep(RETRY);
+            }
+            match accepted {
+                Ok(stream) => hand_over(lanes, stream, listener, census),
+                Err(error) => {
+                    network.complain(format_args!("cannot accept a connection on {}: {error}", listener.name));
+                    thread::sleep(RETRY);
+                }
             }
         }
-        runtime::yield_if_needed().await;
-    }
+    };
+    thread::Builder::new().name("acceptor".into()).spawn(run).map(drop)
 }
 
-fn hand_over(shard: &'static Shard, stream: TcpStream, listener: &'static Listener, census: &'static Census) {
+fn hand_over(lanes: &Lanes, stream: TcpStream, listener: &'static Listener, census: &'static Census) {
     // This fails only if the client has already left.
     let Ok(peer) = prepare(&stream) else { return };
     match census.admit(peer.ip()) {
-        Ok(seat) => shard.node.lanes.send(seat.shard, move || {
+        Ok(seat) => lanes.send(seat.shard, move || {
             runtime::spawn(watchdog::serve(Shard::current(), stream, peer, listener, seat)).detach();
         }),
         Err(limit) => Network::current().complain(format_args!(

@@ -17,5 +17,5 @@ pub use budget::{Budget, Permit};
 pub use executor::{Alarm, ShardThread, StartError, Task, now, run_now, sleep, spawn, timeout, yield_if_needed};
 pub use notify::{Notify, Turn, Turns};
 pub use pool::Pool;
-pub use socket::{Acceptor, Socket};
+pub use socket::Socket;
 pub use throttle::LogThrottle;

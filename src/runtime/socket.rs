@@ -1,7 +1,6 @@
 //! Non-blocking sockets on a shard's ring.
 
 use std::io::{self, IoSlice};
-use std::net::TcpListener;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -10,22 +9,6 @@ use bytes::BytesMut;
 use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::net::TcpStream;
 use rustix::net::{SendAncillaryBuffer, SendFlags};
-
-/// Accepts connections on a listener that was bound elsewhere: glommio's own `bind` would share the port.
-pub struct Acceptor(glommio::net::TcpListener);
-
-impl Acceptor {
-    pub fn new(listener: TcpListener) -> Self {
-        // SAFETY: the descriptor is a listening socket, and we give up our ownership of it.
-        Self(unsafe { glommio::net::TcpListener::from_raw_fd(listener.into_raw_fd()) })
-    }
-
-    /// The next connection, not yet tied to a shard.
-    pub async fn accept(&self) -> io::Result<std::net::TcpStream> {
-        let accepted = Socket(self.0.accept().await?);
-        Ok(accepted.as_fd().try_clone_to_owned()?.into())
-    }
-}
 
 /// A connected stream socket, tied to the shard that made it.
 pub struct Socket(TcpStream);
