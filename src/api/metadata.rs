@@ -45,7 +45,7 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
         }
         Some(asked) => describe_by_ids(context, asked),
     };
-    for topic in &mut topics {
+    for topic in topics.iter_mut().filter(|topic| topic.name.is_some()) {
         topic.topic_authorized_operations =
             operations_if(request.include_topic_authorized_operations, TOPIC_OPERATIONS);
     }

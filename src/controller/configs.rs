@@ -89,7 +89,8 @@ impl Controller<'_> {
                 ConfigChange::Append(added) => {
                     check_value_size(&key, &added)?;
                     let list = self.effective_list(current, &key)?;
-                    join(items(&list).chain(items(&added)).collect::<IndexSet<_>>())
+                    // An empty item is kept, for the check of the whole value to refuse.
+                    join(items(&list).chain(added.split(',').map(str::trim)).collect::<IndexSet<_>>())
                 }
                 ConfigChange::Subtract(removed) => {
                     check_value_size(&key, &removed)?;

@@ -214,6 +214,7 @@ fn lists_are_edited_item_by_item_starting_from_the_default() {
         |change| cluster.change("t", "cleanup.policy", change).unwrap().overrides["cleanup.policy"].clone();
     assert_eq!(policy(ConfigChange::Append("compact,delete".into())), "delete,compact");
     assert_eq!(policy(ConfigChange::Subtract("delete".into())), "compact");
+    assert_eq!(cluster.change("t", "cleanup.policy", ConfigChange::Append(String::new())), Err(InvalidConfig));
     assert_eq!(cluster.change("t", "segment.ms", ConfigChange::Append("1".into())), Err(InvalidConfig));
 }
 
