@@ -49,7 +49,7 @@ pub fn start(config: BrokerConfig) -> Result<Running, BrokerError> {
     let (quorum, image) = start_quorum(&config, &folders, &bound, placement.clone())?;
     let recovered = recover(&config, &plan, &folders, &image)?;
     let (lanes, doorbells) = Lanes::new(threads.len(), config.queued_max_requests)?;
-    let node = share(&config, &plan, &folders, lanes, &quorum)?;
+    let node = share(&config, &plan, &folders, lanes, &quorum, &image)?;
     let (partitions, stored) = (image.partition_count(), recovered.len());
     let stored_on = |id| {
         folders
@@ -138,6 +138,7 @@ fn share(
     folders: &Folders,
     lanes: &'static Lanes,
     quorum: &Quorum,
+    image: &Image,
 ) -> Result<&'static Node, BrokerError> {
     let memory = Memory::new(plan.memory_bytes, plan.shard_cpus.len(), config.socket_request_max_bytes);
     let limits = Limits {
@@ -148,6 +149,7 @@ fn share(
     };
     Ok(Box::leak(Box::new(Node {
         config: config.clone(),
+        broker_epoch: image.broker(config.node_id).expect("the first image has the registration").epoch,
         lanes,
         memory,
         storage: Storage::start(&folders.data, limits)?,

@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use indexmap::IndexSet;
 
-use super::{Problem, Problems, Settings, Sources, TopicConfig, listeners, rules, topic};
+use super::{
+    ClusterConfig, Problem, Problems, ReplicationConfig, Settings, Sources, TopicConfig, listeners, rules, topic,
+};
 use crate::types::NodeId;
 
 /// The highest CPU that an affinity mask can name.
@@ -110,6 +112,8 @@ pub struct BrokerConfig {
     /// `metadata.log.max.record.bytes.between.snapshots`.
     pub metadata_snapshot_threshold_bytes: u64,
 
+    pub cluster: ClusterConfig,
+    pub replication: ReplicationConfig,
     /// The settings of a topic that overrides nothing.
     pub topic_defaults: Arc<TopicConfig>,
     /// Every key as text, with its origin.
@@ -145,11 +149,12 @@ impl BrokerConfig {
             metadata_log_dir.and_then(|path| problems.keep(folder(&settings, "metadata.log.dir", path)));
         let cpus = problems.keep(cpus(&settings));
         let per_ip_overrides = problems.keep(per_ip_overrides(&settings));
+        let cluster = problems.keep(ClusterConfig::build(&settings));
         if !problems.errors.is_empty() {
             return None;
         }
 
-        let log_dirs = log_dirs?;
+        let (log_dirs, listeners) = (log_dirs?, listeners?);
         let thread_keys = ["num.network.threads", "num.io.threads"];
         let threads: usize = thread_keys.iter().map(|name| settings.get::<usize>(name)).sum();
         let buffer_bytes = |name| usize::try_from(settings.get::<i64>(name)).ok().filter(|&size| size > 0);
@@ -158,7 +163,9 @@ impl BrokerConfig {
             node_id: NodeId(settings.get("node.id")),
             cluster_id,
             rack: settings.non_empty("broker.rack").map(str::to_owned),
-            listeners: listeners?,
+            cluster: cluster?,
+            replication: ReplicationConfig::build(&settings, &listeners),
+            listeners,
             metadata_log_dir: metadata_log_dir.unwrap_or_else(|| log_dirs[0].clone()),
             log_dirs,
             shards: settings.optional("ringway.shards"),

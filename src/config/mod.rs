@@ -7,6 +7,7 @@
 //! `broker.rs` or `topic.rs`, and run `UPDATE_DOCS=1 cargo test --lib config::reference`.
 
 mod broker;
+mod cluster;
 mod describe;
 mod environment;
 mod error;
@@ -24,6 +25,7 @@ mod topic;
 mod value;
 
 pub use broker::{BrokerConfig, IoMode, Listener};
+pub use cluster::{Address, ClusterConfig, Founder, ReplicationConfig};
 pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym};
 pub use error::{ConfigError, Origin, Problem, Problems};
 pub use load::{Loaded, Sources};

@@ -3,13 +3,10 @@
 //! Most keys without effect only warn. Those here are errors, because ignoring them would leave
 //! a broker open that was meant to be closed, or found a cluster of one that was meant to join others.
 
-use super::listeners::parse_address;
+use super::cluster::{BOOTSTRAP_SERVERS, VOTERS};
 use super::table::{self, Scope};
 use super::value::canonical;
 use super::{Origin, Problem, Problems, Settings};
-
-const VOTERS: &str = "controller.quorum.voters";
-const BOOTSTRAP_SERVERS: &str = "controller.quorum.bootstrap.servers";
 
 /// Keys that restrict who may do what, unless they are empty or at their default.
 pub(super) const GUARDS: [&str; 5] = [
@@ -78,17 +75,8 @@ pub(super) fn check(settings: &Settings, problems: &mut Problems) {
 }
 
 fn check_quorum(settings: &Settings, node_id: i32) -> Result<(), Problem> {
-    let is_address = |text: &str| parse_address(text).is_some_and(|(host, _)| !host.is_empty());
-    let voter_id = |text: &str| text.split_once('@').filter(|(_, address)| is_address(address))?.0.parse::<i32>().ok();
     let alone = format!("{node_id}@localhost:9093");
-
-    let Some(voters) = settings.list(VOTERS).map(voter_id).collect::<Option<Vec<_>>>() else {
-        return Err(settings.problem(VOTERS, "is not a list of id@host:port").suggest(VOTERS, &alone));
-    };
-    if !settings.list(BOOTSTRAP_SERVERS).all(is_address) {
-        let problem = settings.problem(BOOTSTRAP_SERVERS, "is not a list of host:port");
-        return Err(problem.suggest(BOOTSTRAP_SERVERS, "localhost:9093"));
-    }
+    let voters: Vec<i32> = settings.list(VOTERS).filter_map(|text| text.split_once('@')?.0.parse().ok()).collect();
     let members = if voters.is_empty() { BOOTSTRAP_SERVERS } else { VOTERS };
     if settings.list(members).count() > 1 {
         let problem = settings.problem(members, "names several nodes, and Ringway runs only as one node yet");

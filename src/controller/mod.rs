@@ -7,7 +7,9 @@
 //! - The topics of one command succeed or fail one by one, and a topic that fails leaves no record.
 //! - No series of commands grows the image beyond the limits below.
 
+mod change;
 mod configs;
+mod isr;
 mod placement;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -19,12 +21,13 @@ use std::sync::Arc;
 use kafka_protocol::ResponseError;
 
 pub use configs::{ConfigChange, ConfigEdit, TopicEdit};
+pub use isr::IsrChange;
 pub use topics::{Growth, NewTopic, TopicRef};
 
 use crate::config::BrokerConfig;
-use crate::metadata::{Broker, Image, Record, Topic};
+use crate::metadata::{Broker, Image, Partition, Record, Topic};
 use crate::protocol::ApiError;
-use crate::types::TopicId;
+use crate::types::{BrokerEpoch, NodeId, TopicId};
 
 /// The most partitions that one request may create, as on Apache.
 pub const REQUEST_PARTITIONS_MAX: usize = 10_000;
@@ -42,11 +45,26 @@ const PRODUCER_ID_BLOCK: i64 = 1000;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     RegisterBroker(Broker),
-    CreateTopics { topics: Vec<NewTopic>, validate_only: bool },
+    CreateTopics {
+        topics: Vec<NewTopic>,
+        validate_only: bool,
+    },
     DeleteTopics(Vec<TopicRef>),
-    CreatePartitions { topics: Vec<Growth>, validate_only: bool },
-    AlterTopicConfigs { topics: Vec<TopicEdit>, validate_only: bool },
+    CreatePartitions {
+        topics: Vec<Growth>,
+        validate_only: bool,
+    },
+    AlterTopicConfigs {
+        topics: Vec<TopicEdit>,
+        validate_only: bool,
+    },
     AllocateProducerIds,
+    /// Sent by a leader. Refused as a whole if `broker_epoch` is not that of its present run.
+    AlterPartitions {
+        broker: NodeId,
+        broker_epoch: BrokerEpoch,
+        changes: Vec<IsrChange>,
+    },
 }
 
 /// What became of one topic of a command: the topic as the command left it, or as it was when deleted.
@@ -58,6 +76,9 @@ pub enum Outcome {
     Registered,
     /// One result for each topic of the command, in its order.
     Topics(Vec<TopicResult>),
+    /// One result for each partition of the command, in its order: the partition as the command left it.
+    /// A change that ends a reassignment can leave it with another leader.
+    Partitions(Vec<Result<Partition, ApiError>>),
     /// Ids that were never handed out before, and never will be again.
     ProducerIds(Range<i64>),
 }
@@ -99,6 +120,9 @@ impl<'a> Controller<'a> {
                 Ok(self.for_each_topic(topics, validate_only, Self::alter_topic))
             }
             Command::AllocateProducerIds => Ok(self.allocate_producer_ids()),
+            Command::AlterPartitions { broker, broker_epoch, changes } => {
+                self.alter_partitions(broker, broker_epoch, &changes)
+            }
         };
         Decision { records: std::mem::take(&mut self.records), outcome }
     }
@@ -137,6 +161,11 @@ impl<'a> Controller<'a> {
     fn emit(&mut self, record: Record) {
         (self.image, _) = self.image.apply([record.clone()], self.config).expect("the record was checked first");
         self.records.push(record);
+    }
+
+    fn current_run(&self, id: NodeId, epoch: BrokerEpoch) -> Result<&Broker, ApiError> {
+        let stale = || ApiError::new(ResponseError::StaleBrokerEpoch, "This run of the broker is not registered.");
+        self.image.broker(id).filter(|broker| broker.epoch == epoch).ok_or_else(stale)
     }
 
     fn existing_topic(&self, name: &str) -> TopicResult {

@@ -23,7 +23,8 @@ pub(super) fn spread(image: &Image, count: usize, replication_factor: usize) -> 
         return Err(ApiError::new(ResponseError::InvalidReplicationFactor, message));
     }
     let starting_at = |first| brokers.iter().copied().cycle().skip(first).take(replication_factor).collect();
-    let turns: Vec<Partition> = (0..brokers.len()).map(starting_at).map(Partition::new).collect();
+    let turns: Vec<Partition> =
+        (0..brokers.len()).map(starting_at).map(|it: Arc<[NodeId]>| Partition::new(it.clone(), it)).collect();
     Ok(turns.iter().cycle().skip(image.partition_count() % turns.len()).take(count).cloned().collect())
 }
 
@@ -35,7 +36,7 @@ pub(super) fn assign(
 ) -> Result<Arc<[Partition]>, ApiError> {
     let place = |replicas: Vec<NodeId>| {
         check_replicas(image, &replicas, replication_factor).map_err(invalid_assignment)?;
-        Ok(Partition::new(replicas.into()))
+        Ok(Partition::new(replicas.as_slice().into(), replicas.into()))
     };
     assignments.into_iter().map(place).collect()
 }

@@ -5,7 +5,7 @@ use uuid::Uuid;
 
 use super::*;
 use crate::metadata::{Delta, Overrides};
-use crate::types::{BrokerEpoch, DirectoryId, LeaderEpoch, NodeId};
+use crate::types::LeaderEpoch;
 
 /// A controller whose records are committed at once.
 struct Cluster {
@@ -45,8 +45,8 @@ impl Cluster {
     }
 
     fn register(&mut self, id: i32) {
-        let (epoch, directory) = (BrokerEpoch(self.history.len() as i64), DirectoryId(Uuid::nil()));
-        let broker = Broker { id: NodeId(id), epoch, directory, rack: None, endpoints: Vec::new() };
+        let epoch = BrokerEpoch(self.history.len() as i64);
+        let broker = Broker { id: NodeId(id), epoch, ..Broker::default() };
         self.run(Command::RegisterBroker(broker)).unwrap();
     }
 

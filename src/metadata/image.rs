@@ -8,16 +8,33 @@ use std::sync::Arc;
 
 use imbl::shared_ptr::DefaultSharedPtr;
 use imbl::{GenericHashMap, OrdMap};
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
 
 use super::topic::collision_key;
-use super::{Broker, FEATURE_LEVEL, Partition, Record, Topic, is_internal_topic, overrides_size_bytes};
+use super::{
+    Broker, FEATURE_LEVEL, Overrides, Partition, PartitionChange, Record, Topic, is_internal_topic,
+    overrides_size_bytes,
+};
 use crate::config::{BrokerConfig, ConfigError};
-use crate::types::{NodeId, TopicId};
+use crate::types::{NodeId, PartitionId, TopicId};
 
 /// Every produce and fetch looks a topic up, so the hash is a fast one.
 type FastMap<K, V> = GenericHashMap<K, V, FxBuildHasher, DefaultSharedPtr>;
+
+/// The broker settings that can change while it runs.
+pub const THROTTLE_KEYS: [&str; 3] = [
+    "leader.replication.throttled.rate",
+    "follower.replication.throttled.rate",
+    "replica.alter.log.dirs.io.max.bytes.per.second",
+];
+
+/// How fast one broker may copy the replicas that their topics list as throttled. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Throttles {
+    pub leader_bytes_per_second: Option<u64>,
+    pub follower_bytes_per_second: Option<u64>,
+}
 
 /// Everything that the cluster has agreed on. The default is the image before the first record.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,6 +42,7 @@ pub struct Image {
     cluster_id: Arc<str>,
     feature_level: u16,
     brokers: OrdMap<NodeId, Arc<Broker>>,
+    broker_overrides: OrdMap<Option<NodeId>, Arc<Overrides>>,
     topics_by_id: FastMap<TopicId, Arc<Topic>>,
     topics_by_name: FastMap<Arc<str>, Arc<Topic>>,
     topics_in_order: OrdMap<Arc<str>, Arc<Topic>>,
@@ -37,10 +55,22 @@ pub struct Image {
 /// Where an image differs from the one before. Handle `deleted` first: a new topic may have taken one of its names.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Delta {
-    /// Topics of the new image that were created, grown or reconfigured, or have a new leader epoch.
+    /// Topics of the new image that were created, grown or reconfigured. Any of their partitions may have changed.
     pub changed: Vec<TopicId>,
+    /// The other topics of the new image that changed, each with the rising indexes of the partitions that did.
+    pub partitions: Vec<(TopicId, Vec<i32>)>,
+    /// Whether any broker's registration, state or dynamic settings changed.
+    pub has_brokers: bool,
     /// Topics that only the old image has, as it had them.
     pub deleted: Vec<Arc<Topic>>,
+}
+
+/// What the records applied so far have touched.
+#[derive(Default)]
+struct Touched {
+    topics: IndexSet<TopicId>,
+    partitions: IndexMap<TopicId, Vec<i32>>,
+    has_brokers: bool,
 }
 
 /// Why records cannot be applied.
@@ -50,6 +80,8 @@ pub enum ImageError {
     FeatureLevel(u16),
     #[error("a record changes topic {0}, which does not exist")]
     UnknownTopic(TopicId),
+    #[error("a record changes a partition of topic {0} that does not exist, or gives it no state")]
+    UnknownPartition(TopicId),
     #[error("a record creates topic {0}, which already exists")]
     TopicExists(Arc<str>),
     #[error("the settings of topic {topic} do not fit this node's defaults: {problem}")]
@@ -61,6 +93,11 @@ impl Image {
         &self.cluster_id
     }
 
+    /// The highest level of format that may be written, which every node can read.
+    pub fn feature_level(&self) -> u16 {
+        self.feature_level
+    }
+
     pub fn broker(&self, id: NodeId) -> Option<&Broker> {
         self.brokers.get(&id).map(Arc::as_ref)
     }
@@ -68,6 +105,24 @@ impl Image {
     /// The registered brokers, by id.
     pub fn brokers(&self) -> impl Iterator<Item = &Broker> {
         self.brokers.values().map(Arc::as_ref)
+    }
+
+    /// The dynamic settings of one broker, or with `None`, the defaults of every broker.
+    pub fn broker_overrides(&self, broker: Option<NodeId>) -> Option<&Overrides> {
+        self.broker_overrides.get(&broker).map(Arc::as_ref)
+    }
+
+    /// The rates in force on a broker: its own, or else the defaults.
+    pub fn throttles(&self, broker: NodeId) -> Throttles {
+        let [leader_bytes_per_second, follower_bytes_per_second, _] = THROTTLE_KEYS.map(|key| {
+            let value = [Some(broker), None].into_iter().find_map(|scope| self.broker_overrides(scope)?.get(key));
+            value?.trim().parse().ok()
+        });
+        Throttles { leader_bytes_per_second, follower_bytes_per_second }
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Option<&Partition> {
+        self.topic_by_id(id.topic)?.partition(id.index)
     }
 
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
@@ -115,13 +170,18 @@ impl Image {
         config: &BrokerConfig,
     ) -> Result<(Image, Delta), ImageError> {
         let mut next = self.clone();
-        let mut touched = IndexSet::new();
+        let mut touched = Touched::default();
         for record in records {
             next.apply_record(record, config, &mut touched)?;
         }
 
-        let mut delta = Delta::default();
-        for id in touched {
+        let mut delta = Delta { has_brokers: touched.has_brokers, ..Delta::default() };
+        for (id, mut indexes) in touched.partitions.into_iter().filter(|(id, _)| !touched.topics.contains(id)) {
+            indexes.sort_unstable();
+            indexes.dedup();
+            delta.partitions.push((id, indexes));
+        }
+        for id in touched.topics {
             let before = self.topic_by_id(id);
             let Some(topic) = next.topic_by_id(id) else {
                 delta.deleted.extend(before.cloned());
@@ -146,21 +206,19 @@ impl Image {
             Record::ProducerIds { next: self.next_producer_id },
         ];
         records.extend(self.brokers().cloned().map(Record::Broker));
+        for (&broker, overrides) in &self.broker_overrides {
+            records.push(Record::BrokerOverrides { broker, overrides: Overrides::clone(overrides) });
+        }
         records.extend(self.topics().map(|topic| Record::Topic {
             id: topic.id,
             name: Arc::clone(&topic.name),
-            partitions: Arc::clone(&topic.partitions),
+            partitions: topic.partitions.iter().cloned().collect(),
             overrides: topic.overrides.clone(),
         }));
         records
     }
 
-    fn apply_record(
-        &mut self,
-        record: Record,
-        config: &BrokerConfig,
-        touched: &mut IndexSet<TopicId>,
-    ) -> Result<(), ImageError> {
+    fn apply_record(&mut self, record: Record, config: &BrokerConfig, touched: &mut Touched) -> Result<(), ImageError> {
         match record {
             Record::Cluster { id, feature_level } => {
                 if feature_level > FEATURE_LEVEL {
@@ -170,13 +228,33 @@ impl Image {
             }
             Record::Broker(broker) => {
                 self.brokers.insert(broker.id, Arc::new(broker));
+                touched.has_brokers = true;
+            }
+            Record::BrokerUnregistered(id) => {
+                self.brokers.remove(&id);
+                touched.has_brokers = true;
+            }
+            Record::BrokerOverrides { broker, overrides } => {
+                if overrides.is_empty() {
+                    self.broker_overrides.remove(&broker);
+                } else {
+                    self.broker_overrides.insert(broker, Arc::new(overrides));
+                }
+                touched.has_brokers = true;
+            }
+            Record::PartitionsChanged { states, topics } => {
+                for (id, changes) in topics {
+                    self.edit_topic(id, |topic| change_partitions(topic, &changes, &states))?
+                        .ok_or(ImageError::UnknownPartition(id))?;
+                    touched.partitions.entry(id).or_default().extend(changes.iter().map(|change| change.index));
+                }
             }
             Record::LeaderRestarted(leader) => {
                 let is_led = |topic: &&Arc<Topic>| topic.partitions.iter().any(|it| it.leader == Some(leader));
                 let led: Vec<TopicId> = self.topics().filter(is_led).map(|topic| topic.id).collect();
                 for id in led {
-                    self.edit_topic(id, |topic| start_epochs(Arc::make_mut(&mut topic.partitions), leader))?;
-                    touched.insert(id);
+                    self.edit_topic(id, |topic| start_epochs(topic, leader))?;
+                    touched.topics.insert(id);
                 }
             }
             Record::Topic { id, name, partitions, overrides } => {
@@ -187,18 +265,19 @@ impl Image {
                     self.names_by_collision_key.insert(key, Arc::clone(&name));
                 }
                 let (config, is_internal) = (Arc::clone(&config.topic_defaults), is_internal_topic(&name));
+                let partitions = partitions.iter().cloned().collect();
                 self.put_topic(Topic { id, name, partitions, overrides, config, is_internal });
-                touched.insert(id);
+                touched.topics.insert(id);
             }
             Record::PartitionsAdded { topic: id, partitions } => {
                 self.edit_topic(id, |topic| {
                     topic.partitions = topic.partitions.iter().chain(partitions.iter()).cloned().collect();
                 })?;
-                touched.insert(id);
+                touched.topics.insert(id);
             }
             Record::TopicOverrides { topic: id, overrides } => {
                 self.edit_topic(id, |topic| topic.overrides = overrides)?;
-                touched.insert(id);
+                touched.topics.insert(id);
             }
             Record::TopicDeleted(id) => {
                 let topic = self.topics_by_id.remove(&id).ok_or(ImageError::UnknownTopic(id))?;
@@ -208,18 +287,18 @@ impl Image {
                     self.names_by_collision_key.remove(&key);
                 }
                 self.uncount(&topic);
-                touched.insert(id);
+                touched.topics.insert(id);
             }
             Record::ProducerIds { next } => self.next_producer_id = next,
         }
         Ok(())
     }
 
-    fn edit_topic(&mut self, id: TopicId, edit: impl FnOnce(&mut Topic)) -> Result<(), ImageError> {
+    fn edit_topic<T>(&mut self, id: TopicId, edit: impl FnOnce(&mut Topic) -> T) -> Result<T, ImageError> {
         let mut topic = Topic::clone(self.topic_by_id(id).ok_or(ImageError::UnknownTopic(id))?);
-        edit(&mut topic);
+        let result = edit(&mut topic);
         self.put_topic(topic);
-        Ok(())
+        Ok(result)
     }
 
     /// Adds a topic, or replaces the one with its id and name.
@@ -240,9 +319,22 @@ impl Image {
     }
 }
 
-fn start_epochs(partitions: &mut [Partition], leader: NodeId) {
-    for partition in partitions.iter_mut().filter(|partition| partition.leader == Some(leader)) {
-        partition.leader_epoch.0 += 1;
-        partition.partition_epoch.0 += 1;
+fn change_partitions(topic: &mut Topic, changes: &[PartitionChange], states: &[Partition]) -> Option<()> {
+    for change in changes {
+        let partition = topic.partitions.get_mut(usize::try_from(change.index).ok()?)?;
+        let Partition { mut leader_epoch, mut partition_epoch, .. } = *partition;
+        leader_epoch.0 += i32::from(change.starts_epoch);
+        partition_epoch.0 += 1;
+        *partition = Partition { leader_epoch, partition_epoch, ..states.get(change.state)?.clone() };
+    }
+    Some(())
+}
+
+fn start_epochs(topic: &mut Topic, leader: NodeId) {
+    for index in 0..topic.partitions.len() {
+        if let Some(partition) = topic.partitions.get_mut(index).filter(|it| it.leader == Some(leader)) {
+            partition.leader_epoch.0 += 1;
+            partition.partition_epoch.0 += 1;
+        }
     }
 }

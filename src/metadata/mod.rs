@@ -4,9 +4,11 @@
 //! and a [`Delta`], which says where it differs from the one before.
 
 mod image;
+mod partition;
 mod records;
 mod topic;
 
-pub use image::{Delta, Image, ImageError};
-pub use records::{Broker, DecodeError, Endpoint, FEATURE_LEVEL, Overrides, Partition, Record};
+pub use image::{Delta, Image, ImageError, THROTTLE_KEYS, Throttles};
+pub use partition::{Partition, Partitions};
+pub use records::{Broker, DecodeError, Endpoint, FEATURE_LEVEL, Overrides, PartitionChange, Record};
 pub use topic::{Topic, check_topic_name, is_internal_topic, overrides_size_bytes};

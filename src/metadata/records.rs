@@ -9,8 +9,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use crate::types::{BrokerEpoch, DirectoryId, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
+use super::Partition;
+use crate::types::{BrokerEpoch, DirectoryId, NodeId, TopicId};
 
 /// The highest feature level that this build understands, and the one that a new cluster starts at.
 pub const FEATURE_LEVEL: u16 = 1;
@@ -40,17 +42,41 @@ pub enum Record {
     TopicDeleted(TopicId),
     /// Every producer id below `next` has been handed out.
     ProducerIds { next: i64 },
+    /// Gives partitions new states. Many share one, so that a failover takes a few bytes for each.
+    PartitionsChanged { states: Vec<Partition>, topics: Vec<(TopicId, Vec<PartitionChange>)> },
+    /// Forgets a broker.
+    BrokerUnregistered(NodeId),
+    /// Replaces all dynamic settings of one broker, or with `None`, the defaults of every broker.
+    BrokerOverrides { broker: Option<NodeId>, overrides: Overrides },
+}
+
+/// One partition of a [`Record::PartitionsChanged`]. Its partition epoch rises by one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PartitionChange {
+    pub index: i32,
+    /// A position in the record's states, whose own epochs mean nothing.
+    pub state: usize,
+    /// Whether its leader epoch rises too.
+    pub starts_epoch: bool,
 }
 
 /// One run of a broker.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Broker {
     pub id: NodeId,
     pub epoch: BrokerEpoch,
-    /// The id of its metadata folder, which tells a node that lost its disk from one that restarted.
-    pub directory: DirectoryId,
+    /// Drawn by the process, which tells a repeated registration from a new run.
+    pub incarnation: Uuid,
+    /// The ids of its log folders, which tell a node that lost a disk from one that restarted.
+    pub directories: Vec<DirectoryId>,
     pub rack: Option<String>,
     pub endpoints: Vec<Endpoint>,
+    /// Its own `min.insync.replicas`, by which it leads the topics that set none.
+    pub min_insync_replicas: usize,
+    /// Whether it is starting, stopped or out of touch. Clients are not told of it.
+    pub is_fenced: bool,
+    /// Whether it has asked to be relieved of its partitions.
+    pub is_shutting_down: bool,
 }
 
 /// Where the clients of one listener are told to connect.
@@ -59,17 +85,6 @@ pub struct Endpoint {
     pub listener: String,
     pub host: String,
     pub port: u16,
-}
-
-/// Who holds a partition, and who leads it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Partition {
-    pub leader: Option<NodeId>,
-    pub leader_epoch: LeaderEpoch,
-    pub partition_epoch: PartitionEpoch,
-    /// The preferred leader comes first.
-    pub replicas: Arc<[NodeId]>,
-    pub isr: Arc<[NodeId]>,
 }
 
 /// Bytes that are not a list of records.
@@ -98,30 +113,21 @@ impl Record {
 }
 
 impl Broker {
+    /// Whether it may lead a partition, or join an ISR.
+    pub fn is_active(&self) -> bool {
+        !self.is_fenced && !self.is_shutting_down
+    }
+
     /// Finds the endpoint of the listener with this name.
     pub fn endpoint(&self, listener: &str) -> Option<&Endpoint> {
         self.endpoints.iter().find(|endpoint| endpoint.listener == listener)
     }
 }
 
-impl Partition {
-    /// A new partition: it is empty, so every replica is in sync, and the first one leads.
-    pub fn new(replicas: Arc<[NodeId]>) -> Self {
-        Self {
-            leader: replicas.first().copied(),
-            leader_epoch: LeaderEpoch(0),
-            partition_epoch: PartitionEpoch(0),
-            isr: Arc::clone(&replicas),
-            replicas,
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use uuid::Uuid;
-
     use super::*;
+    use crate::types::{LeaderEpoch, PartitionEpoch};
 
     /// If this fails, existing clusters can no longer start: add a variant instead of changing one.
     #[test]
@@ -134,29 +140,45 @@ mod tests {
             partition_epoch: PartitionEpoch(3),
             replicas: Arc::new([NodeId(1), NodeId(4)]),
             isr: Arc::new([NodeId(1)]),
+            eligible: Arc::new([NodeId(4)]),
+            ..Partition::default()
         }]);
         let broker = Broker {
             id: NodeId(1),
             epoch: BrokerEpoch(2),
-            directory: DirectoryId(Uuid::from_bytes(*b"directory-of-one")),
+            incarnation: Uuid::from_bytes(*b"this-incarnation"),
+            directories: vec![DirectoryId(Uuid::from_bytes(*b"directory-of-one"))],
+            min_insync_replicas: 2,
+            is_fenced: true,
+            is_shutting_down: false,
             rack: Some("r".into()),
             endpoints: vec![Endpoint { listener: "L".into(), host: "h".into(), port: 9 }],
         };
-        let cases: [(Record, &[u8]); 8] = [
+        let (states, change) = (vec![Partition::default()], PartitionChange { index: 3, state: 0, starts_epoch: true });
+        let cases: [(Record, &[u8]); 11] = [
             (Record::Cluster { id: "id".into(), feature_level: 1 }, b"\x00\x02id\x01"),
-            (Record::Broker(broker), b"\x01\x02\x04\x10directory-of-one\x01\x01r\x01\x01L\x01h\x09"),
+            (
+                Record::Broker(broker),
+                b"\x01\x02\x04\x10this-incarnation\x01\x10directory-of-one\x01\x01r\x01\x01L\x01h\x09\x02\x01\x00",
+            ),
             (Record::LeaderRestarted(NodeId(1)), b"\x02\x02"),
             (
                 Record::Topic { id: topic, name: "t".into(), partitions: partitions.clone(), overrides: [].into() },
-                b"\x03\x10topic-identifier\x01t\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02\x00",
+                b"\x03\x10topic-identifier\x01t\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02\x01\x08\x00\x00\x00\x00\x00",
             ),
             (
                 Record::PartitionsAdded { topic, partitions },
-                b"\x04\x10topic-identifier\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02",
+                b"\x04\x10topic-identifier\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02\x01\x08\x00\x00\x00\x00",
             ),
-            (Record::TopicOverrides { topic, overrides }, b"\x05\x10topic-identifier\x01\x01k\x01v"),
+            (Record::TopicOverrides { topic, overrides: overrides.clone() }, b"\x05\x10topic-identifier\x01\x01k\x01v"),
             (Record::TopicDeleted(topic), b"\x06\x10topic-identifier"),
             (Record::ProducerIds { next: 1000 }, b"\x07\xd0\x0f"),
+            (
+                Record::PartitionsChanged { states, topics: vec![(topic, vec![change])] },
+                b"\x08\x01\0\0\0\0\0\0\0\0\0\0\x01\x10topic-identifier\x01\x06\x00\x01",
+            ),
+            (Record::BrokerUnregistered(NodeId(1)), b"\x09\x02"),
+            (Record::BrokerOverrides { broker: None, overrides }, b"\x0a\x00\x01\x01k\x01v"),
         ];
         for (record, body) in cases {
             let (records, stored) = (vec![record], [b"\x01\x01", body].concat());

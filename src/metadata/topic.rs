@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
-use super::{Overrides, Partition};
+use super::{Overrides, Partition, Partitions};
 use crate::config::TopicConfig;
 use crate::protocol::ApiError;
 use crate::types::TopicId;
@@ -21,7 +21,7 @@ pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
     /// By partition index. Never empty.
-    pub partitions: Arc<[Partition]>,
+    pub partitions: Partitions,
     pub overrides: Overrides,
     /// The overrides, on top of this node's defaults.
     pub config: Arc<TopicConfig>,

@@ -57,7 +57,15 @@ impl Driver {
 
         // The index of the registration's entry, which no other run of any broker can have.
         let epoch = BrokerEpoch(node.raft.raft_log.last_index().cast_signed() + 1);
-        let broker = Broker { id: config.node_id, epoch, directory, rack: config.rack.clone(), endpoints };
+        let broker = Broker {
+            id: config.node_id,
+            epoch,
+            directories: vec![directory],
+            rack: config.rack.clone(),
+            endpoints,
+            min_insync_replicas: config.topic_defaults.min_insync_replicas,
+            ..Broker::default()
+        };
         let mut driver = Driver { config, node, store, image: Arc::new(image) };
         driver.propose(vec![Command::RegisterBroker(broker)]);
         driver.commit()?;

@@ -119,6 +119,9 @@ impl Quorum {
 
 impl QuorumHandle {
     /// Queues a command without blocking. `reply` is called exactly once.
+    ///
+    /// On success, the change has been published on this node. `RequestTimedOut` means that the outcome is unknown:
+    /// the change may still be made. Any other error is a refusal, and nothing changed.
     pub fn submit(&self, command: Command, reply: Reply) {
         let message = Message::Command(Submission { parts: Some((command, reply)) });
         if let Err(TrySendError::Full(Message::Command(mut submission))) = self.queue.try_send(message) {

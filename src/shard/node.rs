@@ -8,6 +8,7 @@ use crate::log::storage::Storage;
 use crate::quorum::QuorumHandle;
 use crate::runtime::lanes::Lanes;
 use crate::runtime::{Budget, Permit};
+use crate::types::BrokerEpoch;
 
 /// What one element of a request can take: decoded, as an answer, and as that answer's message.
 const ELEMENT_BYTES: usize = 512;
@@ -16,6 +17,8 @@ const UNCOUNTED_ELEMENTS_MAX: usize = 64;
 
 pub struct Node {
     pub config: Arc<BrokerConfig>,
+    /// The epoch of this run, which never changes.
+    pub broker_epoch: BrokerEpoch,
     pub lanes: &'static Lanes,
     pub memory: Memory,
     pub storage: &'static Storage,
