@@ -11,13 +11,11 @@ use glommio::timer::Timer;
 use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, getrlimit};
 
-use super::machine;
+use super::{machine, slices};
 use crate::types::Now;
 
-pub use glommio::{Task, yield_if_needed};
+pub use glommio::Task;
 
-/// A busy shard looks at its sockets, lanes and timers this often.
-const PREEMPT_EVERY: Duration = Duration::from_micros(500);
 /// glommio's smallest pool of registered buffers. Registered memory is locked, and users may lock little.
 const REGISTERED_BYTES: usize = 64 << 10;
 /// What glommio demands before it starts.
@@ -56,7 +54,10 @@ impl ShardThread {
             Ok(executor) => {
                 let _ = report.send(Ok(()));
                 if let Ok(main) = receiver.recv() {
-                    executor.run(async { main().await });
+                    executor.run(async {
+                        let _rounds = spawn(slices::keep_rounds());
+                        main().await;
+                    });
                 }
             }
             Err(error) => drop(report.send(Err(error))),
@@ -75,7 +76,7 @@ fn make_executor(cpu: usize) -> io::Result<LocalExecutor> {
     // glommio's own pinning reads a CPU list that ignores the affinity mask.
     machine::pin_thread(&[cpu])?;
     let builder = LocalExecutorBuilder::new(Placement::Unbound);
-    Ok(builder.preempt_timer(PREEMPT_EVERY).io_memory(REGISTERED_BYTES).make()?)
+    Ok(builder.preempt_timer(WAIT_MAX).io_memory(REGISTERED_BYTES).make()?)
 }
 
 /// glommio panics where io_uring is forbidden, so ask the kernel first.

@@ -10,12 +10,14 @@ pub mod machine;
 mod notify;
 pub mod oneshot;
 mod pool;
+mod slices;
 mod socket;
 mod throttle;
 
 pub use budget::{Budget, Permit};
-pub use executor::{Alarm, ShardThread, StartError, Task, now, run_now, sleep, spawn, timeout, yield_if_needed};
+pub use executor::{Alarm, ShardThread, StartError, Task, now, run_now, sleep, spawn, timeout};
 pub use notify::{Notify, Turn, Turns};
 pub use pool::Pool;
+pub use slices::yield_if_needed;
 pub use socket::Socket;
 pub use throttle::LogThrottle;

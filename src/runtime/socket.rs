@@ -10,18 +10,27 @@ use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::net::TcpStream;
 use rustix::net::{SendAncillaryBuffer, SendFlags};
 
+use super::slices;
+
 /// A connected stream socket, tied to the shard that made it.
-pub struct Socket(TcpStream);
+pub struct Socket {
+    stream: TcpStream,
+    has_waited: bool,
+}
 
 impl Socket {
     /// `socket` must be non-blocking, or `sendfile` would stall the shard.
     pub fn new(socket: OwnedFd) -> Self {
         // SAFETY: the descriptor is a stream socket, and we give up our ownership of it.
-        Self(unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) })
+        Self { stream: unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) }, has_waited: false }
     }
 
     pub fn poll_read(&mut self, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_read(context, buffer)
+        let read = Pin::new(&mut self.stream).poll_read(context, buffer);
+        if std::mem::replace(&mut self.has_waited, read.is_pending()) && read.is_ready() {
+            slices::begin_slice();
+        }
+        read
     }
 
     /// Appends `carried` and then at most `limit_bytes` from the socket to `buffer`, which must have the room.
@@ -48,7 +57,7 @@ impl Socket {
 
     /// Sends bytes, and waits for room if there is none. This is glommio's only way to wait for that.
     pub fn poll_write(&mut self, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes)
+        Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 
     /// Sends what fits now. With `more_follows`, the kernel holds a partial packet back for it.
@@ -69,6 +78,6 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the stream keeps the descriptor open for as long as it is borrowed.
-        unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }
+        unsafe { BorrowedFd::borrow_raw(self.stream.as_raw_fd()) }
     }
 }
