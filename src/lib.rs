@@ -7,6 +7,7 @@ pub mod broker;
 pub mod cli;
 pub mod config;
 pub mod controller;
+pub mod group;
 pub mod log;
 pub mod metadata;
 pub mod network;

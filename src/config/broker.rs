@@ -9,7 +9,8 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::{
-    ClusterConfig, Problem, Problems, ReplicationConfig, Settings, Sources, TopicConfig, listeners, rules, topic,
+    ClusterConfig, GroupConfig, Problem, Problems, ReplicationConfig, Settings, Sources, TopicConfig, groups,
+    listeners, rules, topic,
 };
 use crate::types::NodeId;
 
@@ -114,6 +115,7 @@ pub struct BrokerConfig {
 
     pub cluster: ClusterConfig,
     pub replication: ReplicationConfig,
+    pub groups: Arc<GroupConfig>,
     /// The settings of a topic that overrides nothing.
     pub topic_defaults: Arc<TopicConfig>,
     /// Every key as text, with its origin.
@@ -142,6 +144,7 @@ impl BrokerConfig {
         problems: &mut Problems,
     ) -> Option<Self> {
         rules::check(&settings, problems);
+        groups::check(&settings, problems);
         let listeners = listeners::resolve(&settings, host_name, problems);
         let log_dirs = problems.keep(log_dirs(&settings));
         let metadata_log_dir = settings.non_empty("metadata.log.dir");
@@ -203,6 +206,7 @@ impl BrokerConfig {
             producer_id_expiration_ms: settings.get("producer.id.expiration.ms"),
             producer_id_expiration_check_interval_ms: settings.get("producer.id.expiration.check.interval.ms"),
             transaction_max_timeout_ms: settings.get("transaction.max.timeout.ms"),
+            groups: Arc::new(GroupConfig::new(&settings)),
             topic_defaults: Arc::new(topic::defaults(&settings)),
             settings,
         })

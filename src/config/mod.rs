@@ -4,7 +4,7 @@
 //! in turn validates and describes topics' settings. Nothing here does I/O.
 //!
 //! To act on another key: write `acted` and a description in its row of `keys.tsv`, read it in
-//! `broker.rs` or `topic.rs`, and run `UPDATE_DOCS=1 cargo test --lib config::reference`.
+//! `broker.rs`, `groups.rs` or `topic.rs`, and run `UPDATE_DOCS=1 cargo test --lib config::reference`.
 
 mod broker;
 mod cluster;
@@ -12,6 +12,7 @@ mod describe;
 mod environment;
 mod error;
 mod file;
+mod groups;
 mod listeners;
 mod load;
 mod profile;
@@ -28,6 +29,7 @@ pub use broker::{BrokerConfig, IoMode, Listener};
 pub use cluster::{Address, ClusterConfig, Founder, ReplicationConfig};
 pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym};
 pub use error::{ConfigError, Origin, Problem, Problems};
+pub use groups::{Assignor, GroupConfig};
 pub use load::{Loaded, Sources};
 pub use settings::{Effective, Settings};
 pub use topic::{

@@ -1,0 +1,214 @@
+//! Members come, change and go, and the group's epoch and targets follow.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kafka_protocol::ResponseError;
+
+use super::assignors::{Subscriber, assign};
+use super::pattern::Pattern;
+use super::{Consumers, JOIN_EPOCH, Member, member_tombstones, profile_size_bytes};
+use crate::config::Assignor;
+use crate::group::Text;
+use crate::group::history::Cause;
+use crate::group::limits::PATTERNS_MAX;
+use crate::group::records::{Assignment, ConsumerChange, GroupEpoch, Profile, Progress, TargetEpoch};
+use crate::group::scope::{Scope, Timer};
+use crate::protocol::ApiError;
+
+/// A member as it will be, checked but not yet stored.
+pub struct Update {
+    pub id: Text,
+    /// The static member whose place it takes.
+    pub replaces: Option<Text>,
+    pub profile: Profile,
+}
+
+impl Consumers {
+    /// Checks the limits. Nothing can refuse an update that has passed.
+    pub(super) fn check_update(&self, scope: &Scope, update: &Update) -> Result<(), ApiError> {
+        let old_id = update.replaces.as_ref().unwrap_or(&update.id);
+        let old = self.roster.members.get(old_id).map(|member| &member.profile);
+        if old == Some(&update.profile) && *old_id == update.id {
+            return Ok(());
+        }
+        if old.is_none() && self.roster.members.len() >= scope.config.consumer_max_size {
+            let message = format!("the group is full: group.consumer.max.size is {}", scope.config.consumer_max_size);
+            return Err(ApiError::new(ResponseError::GroupMaxSizeReached, message));
+        }
+        if let Some(pattern) = update.profile.pattern.as_ref().filter(|pattern| !self.matches.contains_key(*pattern)) {
+            Pattern::compile(pattern)?;
+            if self.matches.len() >= PATTERNS_MAX {
+                let message = format!("one group may subscribe with {PATTERNS_MAX} different regular expressions");
+                return Err(ApiError::new(ResponseError::InvalidRegularExpression, message));
+            }
+        }
+        // What a new subscription will be assigned is not known yet, so any room will do, but none will not.
+        scope.check_room(old.is_none_or(|old| !subscribes_alike(old, &update.profile)).into())?;
+        let old_bytes = old.map_or(0, |old| profile_size_bytes(old_id, old));
+        scope.check_member_room(self.counts.profiles_bytes, old_bytes, profile_size_bytes(&update.id, &update.profile))
+    }
+
+    /// Stores the update and whatever follows from it. Tells whether the member's subscription changed.
+    pub(super) fn update(&mut self, scope: &mut Scope, update: Update) -> bool {
+        let Update { id, replaces, profile } = update;
+        if let Some(old_id) = replaces {
+            let old = self.roster.members[&old_id].clone();
+            self.remove(scope, &old_id, Cause::by(&old_id, "a new member took over its group.instance.id"));
+            let assignment = Assignment { epoch: JOIN_EPOCH, previous_epoch: JOIN_EPOCH, ..old.assignment };
+            self.store_member(scope, &id, Member { assignment, ..old });
+        }
+        let old = self.roster.members.get(&id).map(|member| &member.profile);
+        let trigger = match old {
+            None => Some("joined"),
+            Some(old) if !subscribes_alike(old, &profile) => Some("changed its subscription"),
+            Some(old) if old.assignor != profile.assignor => Some("asked for another assignor"),
+            Some(_) => None,
+        };
+        if old != Some(&profile) {
+            self.store(scope, ConsumerChange::Profile(id.clone(), Some(Box::new(profile))));
+        }
+        self.advance_epoch(scope, trigger.map(|what| Cause::by(&id, what)));
+        self.assign_if_due(scope);
+        trigger.is_some()
+    }
+
+    pub(super) fn store_member(&mut self, scope: &mut Scope, id: &Text, member: Member) {
+        self.store(scope, ConsumerChange::Profile(id.clone(), Some(Box::new(member.profile))));
+        self.store(scope, ConsumerChange::Target(id.clone(), Some(member.target)));
+        self.store(scope, ConsumerChange::Assignment(id.clone(), Some(member.assignment)));
+    }
+
+    /// The caller must then advance the epoch, or turn the group into a classic one.
+    pub fn remove(&mut self, scope: &mut Scope, id: &Text, cause: Cause) {
+        member_tombstones(id).into_iter().for_each(|tombstone| self.store(scope, tombstone));
+        scope.member_removed(id, cause);
+    }
+
+    /// Raises the group epoch if there is a `cause`, or if the subscribed topics have changed.
+    pub fn advance_epoch(&mut self, scope: &mut Scope, cause: Option<Cause>) {
+        let is_stale = self.topics_version != Some(scope.topics_version);
+        if cause.is_none() && !is_stale {
+            return;
+        }
+        self.topics_version = Some(scope.topics_version);
+        let are_matches_changed = self.match_patterns(scope, is_stale);
+        let topics_hash = self.topics_hash(scope);
+        let are_topics_changed = are_matches_changed || topics_hash != self.group_epoch.topics_hash;
+        let Some(cause) = cause.or_else(|| are_topics_changed.then(|| Cause::of_group("subscribed topics changed")))
+        else {
+            return;
+        };
+        let epoch = self.group_epoch.epoch.checked_add(1).unwrap_or(super::FIRST_EPOCH);
+        self.store(scope, ConsumerChange::GroupEpoch(Some(GroupEpoch { epoch, topics_hash })));
+        scope.rebalance_started(cause);
+        if self.is_empty() {
+            self.store(scope, ConsumerChange::TargetEpoch(Some(TargetEpoch { epoch, timestamp_ms: 0 })));
+            scope.rebalance_finished(epoch, 0);
+        }
+    }
+
+    /// Matches the new patterns, or `all` of them, and forgets unused ones. Tells whether any match changed.
+    fn match_patterns(&mut self, scope: &mut Scope, all: bool) -> bool {
+        let unused = self.matches.keys().filter(|pattern| self.counts.patterns.get(pattern) == 0);
+        let mut changes: Vec<_> = unused.map(|pattern| ConsumerChange::Pattern(pattern.clone(), None)).collect();
+        for pattern in self.counts.patterns.keys().filter(|pattern| all || !self.matches.contains_key(*pattern)) {
+            let topics = Pattern::compile(pattern).map(|compiled| compiled.select(scope.topics)).unwrap_or_default();
+            if self.matches.get(pattern) != Some(&topics) {
+                changes.push(ConsumerChange::pattern(pattern.clone(), topics, scope.now.wall_ms));
+            }
+        }
+        let is_changed = !changes.is_empty();
+        changes.into_iter().for_each(|change| self.store(scope, change));
+        is_changed
+    }
+
+    /// FNV-1a over the ids and sizes of the subscribed topics. It is stored, so it must never change.
+    fn topics_hash(&self, scope: &Scope) -> i64 {
+        let topics = self.subscribed_topics().into_iter().filter_map(|name| scope.topics.find(&name));
+        let bytes = topics.flat_map(|(id, count)| id.0.into_bytes().into_iter().chain(count.to_be_bytes()));
+        bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+            as i64
+    }
+
+    /// The assignor that most members asked for, or else the broker's first.
+    pub(super) fn assignor(&self, scope: &Scope) -> Assignor {
+        let (offered, wanted) = (&scope.config.consumer_assignors, self.counts.assignors.most_common());
+        let chosen = offered.iter().find(|assignor| wanted.is_some_and(|name| assignor.name() == &**name));
+        chosen.or(offered.first()).copied().unwrap_or(Assignor::Uniform)
+    }
+
+    /// Computes new targets. The interval lets one run of the assignor serve a whole burst of joins.
+    pub(super) fn assign_if_due(&mut self, scope: &mut Scope) {
+        let last = self.target_epoch;
+        let waited_ms = scope.now.wall_ms.saturating_sub(last.timestamp_ms);
+        let is_too_soon = (0..scope.config.consumer_assignment_interval_ms.into()).contains(&waited_ms);
+        if last.epoch == self.group_epoch.epoch || (is_too_soon && last.timestamp_ms != 0) {
+            return;
+        }
+        let found: BTreeMap<_, _> = self
+            .subscribed_topics()
+            .into_iter()
+            .filter_map(|name| Some((name.clone(), scope.topics.find(&name)?)))
+            .collect();
+        // Static members go by instance id, so that their ranges stay put when they restart.
+        let mut members: Vec<_> = self.roster.members.iter().collect();
+        members.sort_by_key(|(_, member)| (member.profile.instance.is_none(), &member.profile.instance));
+        let subscribers = members.iter().map(|(_, member)| Subscriber {
+            topics: self
+                .topics_of(&member.profile)
+                .filter_map(|name| Some(found.get(name)?.0))
+                .collect::<BTreeSet<_>>(),
+            previous: &member.target,
+        });
+        let targets =
+            assign(self.assignor(scope), &found.values().copied().collect(), &subscribers.collect::<Vec<_>>());
+        let changed = members.into_iter().zip(targets).filter(|((_, member), target)| member.target != *target);
+        let changes: Vec<_> =
+            changed.map(|((id, _), target)| ConsumerChange::Target(id.clone(), Some(target))).collect();
+        changes.into_iter().for_each(|change| self.store(scope, change));
+        let next = TargetEpoch { epoch: self.group_epoch.epoch, timestamp_ms: scope.now.wall_ms };
+        self.store(scope, ConsumerChange::TargetEpoch(Some(next)));
+    }
+
+    /// Gives every member a whole session in which to find this coordinator, and time to finish revoking.
+    pub fn start_timers(&self, scope: &mut Scope) {
+        for (id, member) in &self.roster.members {
+            self.renew_session(scope, id);
+            if member.assignment.progress == Progress::Revoking {
+                scope.start(Timer::Step(id.clone()), member.profile.rebalance_timeout_ms);
+            }
+        }
+    }
+
+    pub(super) fn renew_session(&self, scope: &mut Scope, id: &Text) {
+        let (_, timeout_ms) = session_timeout(scope, &self.roster.members[id].profile);
+        scope.start(Timer::Session(id.clone()), timeout_ms);
+    }
+
+    /// Evicts the member whose timer fell due `late_ms` ago, and gives the cause. See [`Self::remove`].
+    pub fn expire(&mut self, scope: &mut Scope, timer: Timer, late_ms: u64) -> Option<Cause> {
+        let (Timer::Session(id) | Timer::Step(id)) = &timer else { return None };
+        let profile = &self.roster.members.get(id)?.profile;
+        let cause = if matches!(timer, Timer::Session(_)) {
+            let (setting, timeout_ms) = session_timeout(scope, profile);
+            Cause::silence(id, setting, timeout_ms, late_ms)
+        } else {
+            let step = if profile.classic.is_some() { "rejoin and sync" } else { "give up its revoked partitions" };
+            Cause::overdue(id, step, profile.rebalance_timeout_ms)
+        };
+        self.remove(scope, id, cause.clone());
+        Some(cause)
+    }
+}
+
+fn subscribes_alike(one: &Profile, other: &Profile) -> bool {
+    one.topics == other.topics && one.pattern == other.pattern
+}
+
+/// The setting that bounds a member's silence, and its value.
+fn session_timeout(scope: &Scope, profile: &Profile) -> (&'static str, i32) {
+    match &profile.classic {
+        Some(classic) => ("session.timeout.ms", classic.session_timeout_ms),
+        None => ("group.consumer.session.timeout.ms", scope.config.consumer_session_timeout_ms),
+    }
+}

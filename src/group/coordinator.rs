@@ -1,0 +1,224 @@
+//! All the groups of one offsets partition: finds a request's group, and keeps their timers and their size.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::ListGroupsRequest;
+use kafka_protocol::messages::list_groups_response::ListedGroup;
+
+use super::deadlines::Deadlines;
+use super::history::History;
+use super::limits::{GROUP_CHARGE_BYTES, GROUPS_PER_STEP};
+use super::scope::{Scope, Timer};
+use super::state::State;
+use super::{Caller, Event, Record, Request, Response, Step, Text, Token, keep};
+use crate::config::GroupConfig;
+
+#[derive(Default)]
+struct Group {
+    id: Text,
+    state: State,
+    timers: Deadlines<Timer>,
+    history: History,
+}
+
+impl Group {
+    fn size_bytes(&self) -> usize {
+        match self.state.exists() {
+            true => GROUP_CHARGE_BYTES + self.id.len() + self.state.size_bytes() + self.history.size_bytes(),
+            false => 0,
+        }
+    }
+}
+
+/// A walk over all groups, a slice in each step, that deletes the offsets of deleted topics.
+struct Sweep {
+    next: Bound<Text>,
+    applies_retention: bool,
+}
+
+/// Only the shard that owns the partition touches it.
+pub struct Coordinator {
+    config: Arc<GroupConfig>,
+    groups: BTreeMap<Text, Box<Group>>,
+    /// When each group's earliest timer is due.
+    wakeups: Deadlines<Text>,
+    sweep: Option<Sweep>,
+    retention_due_ms: u64,
+    topics_version: u64,
+    size_bytes: usize,
+    random: fastrand::Rng,
+}
+
+impl Coordinator {
+    /// Member ids are drawn from `seed`, so it must differ from one load to the next.
+    pub fn new(config: Arc<GroupConfig>, seed: u64) -> Self {
+        Self {
+            config,
+            groups: BTreeMap::new(),
+            wakeups: Deadlines::default(),
+            sweep: None,
+            retention_due_ms: u64::MAX,
+            topics_version: 0,
+            size_bytes: 0,
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    /// Applies a record of the log. All of them come before [`Self::start`].
+    pub fn load(&mut self, record: &Record) {
+        let new = || Box::new(Group { id: record.group.clone(), ..Group::default() });
+        let group = self.groups.entry(record.group.clone()).or_insert_with(new);
+        self.size_bytes -= group.size_bytes();
+        group.state.apply(&record.group, &record.change);
+        self.size_bytes += group.size_bytes();
+        if !group.state.exists() {
+            self.groups.remove(&record.group);
+        }
+    }
+
+    /// Starts the sessions of the loaded members.
+    pub fn start(&mut self, step: &mut Step) {
+        for id in self.groups.keys().cloned().collect::<Vec<_>>() {
+            self.visit(step, &id, |state, scope| state.start_timers(scope));
+        }
+        self.retention_due_ms = step.now.monotonic_ms.saturating_add(self.config.offsets_retention_check_interval_ms);
+        self.on_topics_changed(true);
+    }
+
+    pub fn handle(&mut self, step: &mut Step, token: Token, caller: &Caller, request: Request) {
+        let needs_name = matches!(
+            request,
+            Request::Join(_)
+                | Request::Sync(_)
+                | Request::Heartbeat(_)
+                | Request::Leave { .. }
+                | Request::DeleteOffsets { .. }
+        );
+        let outcome = match (request.group().cloned(), request) {
+            (Some(id), _) if id.is_empty() && needs_name => Err(ResponseError::InvalidGroupId.into()),
+            (_, Request::List(filters)) => Ok(Some(Response::List(self.list(&filters)))),
+            (id, request) => {
+                self.visit(step, &id.unwrap_or_default(), |state, scope| state.handle(scope, token, caller, request))
+            }
+        };
+        step.effects.replies.extend(outcome.transpose().map(|reply| (token, reply)));
+    }
+
+    /// Each consumer group looks at its topics again when it next hears from a member.
+    pub fn on_topics_changed(&mut self, any_deleted: bool) {
+        self.topics_version += 1;
+        if any_deleted {
+            let applies_retention = self.sweep.as_ref().is_some_and(|sweep| sweep.applies_retention);
+            self.sweep = Some(Sweep { next: Bound::Unbounded, applies_retention });
+        }
+    }
+
+    /// When [`Self::tick`] is next needed, on the monotonic clock. It is in the past while work is left over.
+    pub fn next_deadline(&self) -> u64 {
+        if self.sweep.is_some() { 0 } else { self.wakeups.next().unwrap_or(u64::MAX).min(self.retention_due_ms) }
+    }
+
+    /// Does a bounded part of what is due.
+    pub fn tick(&mut self, step: &mut Step) {
+        let now_ms = step.now.monotonic_ms;
+        for _ in 0..GROUPS_PER_STEP {
+            let Some((id, _)) = self.wakeups.pop_due(now_ms) else { break };
+            self.visit(step, &id, |state, scope| {
+                while let Some((timer, due_ms)) = scope.timers.pop_due(now_ms) {
+                    state.expire(scope, timer, now_ms - due_ms);
+                }
+            });
+        }
+        if self.sweep.is_none() && self.retention_due_ms <= now_ms {
+            self.retention_due_ms = now_ms.saturating_add(self.config.offsets_retention_check_interval_ms);
+            self.sweep = Some(Sweep { next: Bound::Unbounded, applies_retention: true });
+        }
+        let Some(Sweep { next, applies_retention }) = self.sweep.take() else { return };
+        let slice = self.groups.range((next, Bound::Unbounded)).take(GROUPS_PER_STEP);
+        let ids: Vec<_> = slice.map(|(id, _)| id.clone()).collect();
+        for id in &ids {
+            self.visit(step, id, |state, scope| {
+                state.delete_orphaned_offsets(scope);
+                if applies_retention {
+                    state.apply_retention(scope);
+                }
+            });
+        }
+        self.sweep =
+            ids.get(GROUPS_PER_STEP - 1).map(|id| Sweep { next: Bound::Excluded(id.clone()), applies_retention });
+    }
+
+    /// What the groups are charged against the memory budget.
+    pub fn size_bytes(&self) -> usize {
+        self.size_bytes
+    }
+
+    /// A group's latest rebalances and removals, oldest first.
+    pub fn history(&self, group: &Text) -> impl Iterator<Item = &Event> {
+        self.groups.get(group).into_iter().flat_map(|group| group.history.events())
+    }
+
+    #[cfg(test)]
+    pub(super) fn states(&self) -> impl Iterator<Item = (&Text, &State)> {
+        self.groups.iter().map(|(id, group)| (id, &group.state))
+    }
+
+    fn list(&self, filters: &ListGroupsRequest) -> Vec<ListedGroup> {
+        // There are few states and types, so each filter is searched once for each, however many groups there are.
+        let mut verdicts = BTreeMap::new();
+        let passes = |filter: &[Text], value: &Text| {
+            filter.is_empty() || filter.iter().any(|wanted| wanted.trim().eq_ignore_ascii_case(value))
+        };
+        let is_wanted = |group: &ListedGroup| {
+            *verdicts.entry((group.group_state.clone(), group.group_type.clone())).or_insert_with(|| {
+                passes(&filters.states_filter, &group.group_state) && passes(&filters.types_filter, &group.group_type)
+            })
+        };
+        self.groups.iter().map(|(id, group)| group.state.listed(id)).filter(is_wanted).collect()
+    }
+
+    /// Runs `rule` on a group, a blank one if there is none, and keeps the group only if it then exists.
+    fn visit<T>(&mut self, step: &mut Step, id: &Text, rule: impl FnOnce(&mut State, &mut Scope) -> T) -> T {
+        let mut blank = None;
+        let (group, room_bytes) = match self.groups.get_mut(id) {
+            Some(group) => (group, step.room_bytes),
+            None => (
+                blank.insert(Box::new(Group { id: keep(id), ..Group::default() })),
+                step.room_bytes.saturating_sub(GROUP_CHARGE_BYTES + id.len()),
+            ),
+        };
+        self.size_bytes -= group.size_bytes();
+        let wakeup_ms = group.timers.next();
+        let mut scope = Scope {
+            group: &group.id,
+            now: step.now,
+            config: &self.config,
+            topics: step.topics,
+            topics_version: self.topics_version,
+            room_bytes,
+            timers: &mut group.timers,
+            history: &mut group.history,
+            random: &mut self.random,
+            effects: step.effects,
+        };
+        let outcome = rule(&mut group.state, &mut scope);
+        self.size_bytes += group.size_bytes();
+
+        let exists = group.state.exists();
+        match group.timers.next().filter(|_| exists) {
+            // A wake-up that is in the past may just have been taken off the queue.
+            Some(due_ms) if Some(due_ms) == wakeup_ms && due_ms > step.now.monotonic_ms => {}
+            Some(due_ms) => self.wakeups.set(&group.id, due_ms),
+            None => self.wakeups.cancel(id),
+        }
+        match blank {
+            Some(group) if exists => drop(self.groups.insert(group.id.clone(), group)),
+            None if !exists => drop(self.groups.remove(id)),
+            _ => {}
+        }
+        outcome
+    }
+}
