@@ -1,6 +1,6 @@
-//! FindCoordinator. No node coordinates groups or transactions, so the answer is that none is available.
+//! FindCoordinator: the node that leads a group's partition of the offsets topic, which is created on first use.
 //!
-//! It is advertised all the same, because librdkafka takes it as the sign that a broker understands lz4.
+//! No node coordinates transactions or share groups, so for those the answer is that none is available.
 
 use std::ops::RangeInclusive;
 
@@ -9,7 +9,10 @@ use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
+use super::{Context, admin, metadata};
+use crate::group::{OFFSETS_TOPIC, partition_for};
+use crate::metadata::Image;
+use crate::protocol::ApiError;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=6;
 
@@ -21,24 +24,46 @@ const KEY_TRANSACTION: i8 = 1;
 const KEY_SHARE: i8 = 2;
 
 pub async fn handle(context: &Context, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
-    let is_known = matches!(request.key_type, KEY_GROUP | KEY_TRANSACTION)
-        || (request.key_type == KEY_SHARE && context.version >= FIRST_VERSION_WITH_SHARE_KEYS);
-    let (error, message) = if is_known {
-        (ResponseError::CoordinatorNotAvailable, "This broker has no groups or transactions.")
-    } else {
-        (ResponseError::InvalidRequest, "No coordinator has keys of this type.")
+    if request.key_type == KEY_GROUP {
+        metadata::create_missing(context, [OFFSETS_TOPIC]).await;
+    }
+    let image = context.image();
+    let answer = |key: StrBytes| {
+        let found = match (request.key_type, context.version) {
+            (KEY_GROUP, _) => locate(&image, &context.listener.name, &key),
+            (KEY_TRANSACTION, _) | (KEY_SHARE, FIRST_VERSION_WITH_SHARE_KEYS..) => {
+                Err(unavailable("This broker has no transactions or share groups."))
+            }
+            _ => Err(admin::invalid_request("No coordinator has keys of this type.")),
+        };
+        let (code, message) = admin::error_fields(&found);
+        let nobody = |_| Coordinator::default().with_node_id(BrokerId(-1)).with_port(-1);
+        found.unwrap_or_else(nobody).with_key(key).with_error_code(code).with_error_message(message)
     };
-    let message = Some(StrBytes::from_static_str(message));
 
     let response = FindCoordinatorResponse::default();
-    if context.version < FIRST_VERSION_WITH_MANY_KEYS {
-        return response
-            .with_error_code(error.code())
-            .with_error_message(message)
-            .with_node_id(BrokerId(-1))
-            .with_port(-1);
+    if context.version >= FIRST_VERSION_WITH_MANY_KEYS {
+        return response.with_coordinators(request.coordinator_keys.into_iter().map(answer).collect());
     }
-    let nobody = Coordinator::default().with_node_id(BrokerId(-1)).with_port(-1);
-    let refusal = nobody.with_error_code(error.code()).with_error_message(message);
-    response.with_coordinators(request.coordinator_keys.into_iter().map(|key| refusal.clone().with_key(key)).collect())
+    let only = answer(request.key);
+    response
+        .with_error_code(only.error_code)
+        .with_error_message(only.error_message)
+        .with_node_id(only.node_id)
+        .with_host(only.host)
+        .with_port(only.port)
+}
+
+fn locate(image: &Image, listener: &str, group: &str) -> Result<Coordinator, ApiError> {
+    let missing = || unavailable("The offsets topic could not be created. The broker's log has the cause.");
+    let partitions = &image.topic(OFFSETS_TOPIC).ok_or_else(missing)?.partitions;
+    let leader = partitions[partition_for(group, partitions.len() as i32) as usize].leader;
+    let reachable = leader.and_then(|id| Some((id, image.broker(id)?.endpoint(listener)?)));
+    let (id, endpoint) = reachable.ok_or_else(|| unavailable("The group's offsets partition has no leader."))?;
+    let coordinator = Coordinator::default().with_node_id(BrokerId(id.0));
+    Ok(coordinator.with_host(admin::text(&endpoint.host)).with_port(endpoint.port.into()))
+}
+
+fn unavailable(message: &'static str) -> ApiError {
+    ApiError::new(ResponseError::CoordinatorNotAvailable, message)
 }

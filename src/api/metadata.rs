@@ -13,7 +13,8 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 use uuid::Uuid;
 
-use super::Context;
+use super::{Context, coordinators};
+use crate::group::OFFSETS_TOPIC;
 use super::admin::{self, CLUSTER_OPERATIONS, TOPIC_OPERATIONS, broker_ids, operations_if, text};
 use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX};
 use crate::metadata::{Broker, Image, Partition, Topic, check_topic_name, is_internal_topic};
@@ -38,7 +39,7 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
         Some(asked) if asked.iter().all(|topic| topic.topic_id.is_nil() && topic.name.is_some()) => {
             let names: IndexSet<TopicName> = asked.into_iter().filter_map(|topic| topic.name).collect();
             if request.allow_auto_topic_creation && context.config().auto_create_topics_enable {
-                create_missing(context, &names).await;
+                create_missing(context, names.iter().map(|name| name.as_str())).await;
             }
             let image = context.image();
             names.into_iter().map(|name| describe_by_name(&image, name)).collect()
@@ -63,15 +64,18 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
 }
 
 /// Waits for the new topics, which saves the client a retry. One that cannot be created stays unknown, as on Apache.
-async fn create_missing(context: &Context, names: &IndexSet<TopicName>) {
+pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterator<Item = &'a str>) {
     let image = context.image();
     // Internal topics need the shape and settings that their coordinators give them.
-    let is_wanted =
-        |name: &str| image.topic(name).is_none() && !is_internal_topic(name) && check_topic_name(name).is_ok();
+    let shape = |name: &str| match name {
+        OFFSETS_TOPIC => Some(coordinators::offsets_topic(&context.config().groups)),
+        _ if is_internal_topic(name) || check_topic_name(name).is_err() => None,
+        _ => Some(NewTopic { name: name.to_owned(), ..NewTopic::default() }),
+    };
     // The rest are created when the client asks again.
     let topics_max = REQUEST_PARTITIONS_MAX / context.config().num_partitions.max(1).unsigned_abs() as usize;
-    let missing = names.iter().map(|name| name.as_str()).filter(|name| is_wanted(name)).take(topics_max.max(1));
-    let topics = missing.map(|name| (name, Ok(NewTopic { name: name.to_owned(), ..NewTopic::default() })));
+    let missing = names.into_iter().filter(|name| image.topic(name).is_none());
+    let topics = missing.filter_map(|name| Some((name, Ok(shape(name)?)))).take(topics_max.max(1));
 
     let command = |topics| Command::CreateTopics { topics, validate_only: false };
     for (name, result) in admin::submit_topics(context, topics, command).await {

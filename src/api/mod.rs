@@ -3,6 +3,7 @@
 mod admin;
 mod alter;
 mod context;
+mod coordinators;
 mod fetch;
 mod output;
 pub mod produce;
@@ -66,22 +67,34 @@ macro_rules! requests {
 requests! {
     alter_configs: AlterConfigsRequest,
     api_versions: ApiVersionsRequest,
+    consumer_group_describe: ConsumerGroupDescribeRequest,
+    consumer_group_heartbeat: ConsumerGroupHeartbeatRequest,
     create_partitions: CreatePartitionsRequest,
     create_topics: CreateTopicsRequest,
+    delete_groups: DeleteGroupsRequest,
     delete_records: DeleteRecordsRequest,
     delete_topics: DeleteTopicsRequest,
     describe_cluster: DescribeClusterRequest,
     describe_configs: DescribeConfigsRequest,
+    describe_groups: DescribeGroupsRequest,
     describe_log_dirs: DescribeLogDirsRequest,
     describe_topic_partitions: DescribeTopicPartitionsRequest,
     find_coordinator: FindCoordinatorRequest,
+    heartbeat: HeartbeatRequest,
     incremental_alter_configs: IncrementalAlterConfigsRequest,
     init_producer_id: InitProducerIdRequest,
+    join_group: JoinGroupRequest,
+    leave_group: LeaveGroupRequest,
     list_config_resources: ListConfigResourcesRequest,
+    list_groups: ListGroupsRequest,
     list_offsets: ListOffsetsRequest,
     list_partition_reassignments: ListPartitionReassignmentsRequest,
     metadata: MetadataRequest,
+    offset_commit: OffsetCommitRequest,
+    offset_delete: OffsetDeleteRequest,
+    offset_fetch: OffsetFetchRequest,
     offset_for_leader_epoch: OffsetForLeaderEpochRequest,
+    sync_group: SyncGroupRequest,
 }
 
 /// The requests of a listener, with their versions. A quorum of one has no business on its controller listener.

@@ -1,5 +1,6 @@
 //! Stored batches on their way to a consumer.
 
+use std::io;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -61,6 +62,18 @@ pub struct Records {
 impl Records {
     pub fn size_bytes(&self) -> usize {
         self.pieces.iter().map(Piece::len).sum()
+    }
+
+    /// Copies the batches for the broker's own use. Call it at once, while file ranges are still in the page cache.
+    pub fn to_vec(&self) -> io::Result<Vec<u8>> {
+        let mut copy = Vec::with_capacity(self.size_bytes());
+        for piece in &self.pieces {
+            copy.extend_from_slice(&match piece {
+                Piece::Memory(bytes) => bytes.clone(),
+                Piece::File { file, position, size_bytes } => file.read_at(*position, *size_bytes)?,
+            });
+        }
+        Ok(copy)
     }
 
     /// Keeps at most `max_bytes`, or nothing if the first batch does not fit. As on Apache, the last batch

@@ -5,6 +5,7 @@
 //! - No `RefCell` borrow spans an await.
 
 mod fetch;
+mod groups;
 mod node;
 mod partition;
 mod placement;
@@ -49,6 +50,7 @@ pub struct Shard {
     /// The first shard writes the checkpoints, one round at a time.
     checkpoints: upkeep::Checkpoints,
     checkpointing: Turns,
+    groups: groups::Groups,
 }
 
 thread_local! {
@@ -70,6 +72,7 @@ impl Shard {
             checker: RefCell::new(Checker::new(node.memory.inflated_max_bytes)),
             checkpoints: upkeep::Checkpoints::default(),
             checkpointing: Turns::default(),
+            groups: groups::Groups::default(),
         }));
         assert!(CURRENT.with(|current| current.set(shard).is_ok()), "a thread is one shard");
         shard.apply(&first);
@@ -86,6 +89,7 @@ impl Shard {
     /// Serves messages and timers until the process ends.
     pub async fn run(&'static self, doorbell: Doorbell) {
         self.start_upkeep();
+        self.start_coordinators();
         lanes::serve(doorbell, || self.write_appended()).await;
     }
 
@@ -115,6 +119,7 @@ impl Shard {
             self.update.replace(next.clone());
             self.view.replace(Rc::new(next.view.clone()));
             self.apply(&next);
+            self.update_coordinators(&next);
         }
     }
 

@@ -61,6 +61,11 @@ impl Log {
         Ok(Appended { base_offset, next_offset, log_append_time })
     }
 
+    /// Whether appends are being refused for lack of space.
+    pub fn is_disk_full(&self) -> bool {
+        self.disk.is_full()
+    }
+
     pub fn offline_error(&self) -> ApiError {
         let message = "This partition's log folder is offline after a disk error. The broker's log has the cause.";
         ApiError::new(ResponseError::KafkaStorageError, message)

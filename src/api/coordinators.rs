@@ -1,0 +1,90 @@
+//! What the group requests share: the offsets topic, and the way to a group's coordinator.
+
+use std::collections::HashSet;
+use std::hash::Hash;
+
+use kafka_protocol::ResponseError;
+
+use super::Context;
+use crate::config::GroupConfig;
+use crate::controller::NewTopic;
+use crate::group::{Caller, OFFSETS_TOPIC, Request, Response, partition_for};
+use crate::protocol::ApiError;
+use crate::runtime;
+use crate::shard::Owner;
+
+/// Read, Delete, Describe, DescribeConfigs and AlterConfigs: with no authorizer, all that can be done to a group.
+pub const GROUP_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
+/// How many of one request's groups are asked about at once.
+const ASKED_AT_ONCE_MAX: usize = 256;
+
+/// The offsets topic, as it is created on first use.
+pub fn offsets_topic(config: &GroupConfig) -> NewTopic {
+    let segment_bytes = config.offsets_topic_segment_bytes.to_string();
+    let configs = [("cleanup.policy", "compact"), ("compression.type", "producer"), ("segment.bytes", &segment_bytes)];
+    NewTopic {
+        name: OFFSETS_TOPIC.to_owned(),
+        partitions: Some(config.offsets_topic_num_partitions),
+        replication_factor: Some(config.offsets_topic_replication_factor),
+        assignments: Vec::new(),
+        configs: configs.map(|(key, value)| (key.to_owned(), Some(value.to_owned()))).into(),
+    }
+}
+
+/// Sends `request` to the coordinator of its group. `T` is the content of that request's [`Response`].
+pub fn ask<T>(context: &Context, request: Request) -> impl Future<Output = Result<T, ApiError>> + use<T>
+where
+    T: TryFrom<Response, Error = ()>,
+{
+    let view = context.shard.view();
+    let group = request.group().expect("only a list is for no one group");
+    let offsets = view.by_name(OFFSETS_TOPIC);
+    let owner = offsets.and_then(|placed| placed.owner(partition_for(group, placed.topic.partitions.len() as i32)));
+    let asked = owner.map(|owner| ask_owner(context, owner, request));
+    async { asked.map_err(|_| ResponseError::NotCoordinator)?.await }
+}
+
+/// Sends `request` to the coordinator of one offsets partition.
+pub fn ask_owner<T>(
+    context: &Context,
+    owner: Owner,
+    request: Request,
+) -> impl Future<Output = Result<T, ApiError>> + use<T>
+where
+    T: TryFrom<Response, Error = ()>,
+{
+    let caller = Caller { version: context.version, client_id: context.client_id.clone(), address: context.peer.ip() };
+    let reply = context.shard.ask_coordinator(owner, caller, request);
+    async { Ok(reply.await?.try_into().expect("a coordinator answers in kind")) }
+}
+
+/// Asks about many groups, and gives each label with its answer.
+///
+/// A label that comes again is left out, or a small request could ask for a large group a million times.
+pub async fn ask_each<L, T>(
+    context: &Context,
+    requests: impl Iterator<Item = (L, Request)>,
+) -> Vec<(L, Result<T, ApiError>)>
+where
+    L: Clone + Eq + Hash,
+    T: TryFrom<Response, Error = ()>,
+{
+    let (mut seen, mut answers) = (HashSet::new(), Vec::new());
+    let mut asks =
+        requests.filter(|(label, _)| seen.insert(label.clone())).map(|(label, one)| (label, ask(context, one)));
+    loop {
+        let under_way: Vec<_> = asks.by_ref().take(ASKED_AT_ONCE_MAX).collect();
+        if under_way.is_empty() {
+            return answers;
+        }
+        for (label, answer) in under_way {
+            answers.push((label, answer.await));
+        }
+        runtime::yield_if_needed().await;
+    }
+}
+
+/// The value of an `error_code` field.
+pub fn error_code<T>(outcome: &Result<T, ApiError>) -> i16 {
+    outcome.as_ref().err().map_or(0, ApiError::code)
+}

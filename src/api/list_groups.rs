@@ -1,0 +1,28 @@
+//! ListGroups: the groups of all of this node's coordinators.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::list_groups_response::ListedGroup;
+use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
+
+use super::{Context, coordinators};
+use crate::group::{OFFSETS_TOPIC, Request};
+use crate::runtime;
+
+pub const VERSIONS: RangeInclusive<i16> = 0..=5;
+
+pub async fn handle(context: &Context, request: ListGroupsRequest) -> ListGroupsResponse {
+    let mut response = ListGroupsResponse::default();
+    let Ok(offsets) = context.shard.view().by_name(OFFSETS_TOPIC).cloned() else { return response };
+    // One at a time, so that only one copy of the filters exists however many coordinators there are.
+    for owner in (0..).map_while(|index| offsets.owner(index).ok()) {
+        match coordinators::ask_owner::<Vec<ListedGroup>>(context, owner, Request::List(request.clone())).await {
+            Ok(groups) => response.groups.extend(groups),
+            Err(error) if error.kind == ResponseError::NotCoordinator => {}
+            Err(error) => return ListGroupsResponse::default().with_error_code(error.code()),
+        }
+        runtime::yield_if_needed().await;
+    }
+    response
+}

@@ -1,0 +1,61 @@
+//! OffsetFetch: reads groups' committed offsets.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::messages::offset_fetch_request::{OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics};
+use kafka_protocol::messages::offset_fetch_response::{
+    OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponseTopic, OffsetFetchResponseTopics,
+};
+use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse};
+
+use super::Context;
+use super::coordinators::{ask, ask_each, error_code};
+use crate::group::Request;
+
+pub const VERSIONS: RangeInclusive<i16> = 1..=9;
+const GROUP_ERROR_SINCE: i16 = 2;
+const BATCHED_SINCE: i16 = 8;
+
+pub async fn handle(context: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    if context.version < BATCHED_SINCE {
+        return fetch_one_group(context, request).await;
+    }
+    let asked = request.groups.into_iter().map(|group| (group.group_id.clone(), Request::Fetch(group)));
+    let groups = ask_each(context, asked).await.into_iter().map(|(id, topics)| {
+        let group = OffsetFetchResponseGroup::default().with_group_id(id).with_error_code(error_code(&topics));
+        group.with_topics(topics.unwrap_or_default())
+    });
+    OffsetFetchResponse::default().with_groups(groups.collect())
+}
+
+/// The older versions say the same with other structs.
+async fn fetch_one_group(context: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    let newer = |topic: &OffsetFetchRequestTopic| {
+        OffsetFetchRequestTopics::default().with_name(topic.name.clone()).with_partition_indexes(topic.partition_indexes.clone())
+    };
+    let topics = request.topics.as_ref().map(|topics| topics.iter().map(newer).collect());
+    let group = OffsetFetchRequestGroup::default().with_group_id(request.group_id).with_topics(topics);
+    let response = OffsetFetchResponse::default();
+    match ask::<Vec<_>>(context, Request::Fetch(group)).await {
+        Ok(topics) => response.with_topics(topics.into_iter().map(older).collect()),
+        Err(error) if context.version >= GROUP_ERROR_SINCE => response.with_error_code(error.code()),
+        Err(error) => response.with_topics(request.topics.into_iter().flatten().map(|one| refused(one, error.code())).collect()),
+    }
+}
+
+fn older(topic: OffsetFetchResponseTopics) -> OffsetFetchResponseTopic {
+    let partitions = topic.partitions.into_iter().map(|one| {
+        OffsetFetchResponsePartition::default()
+            .with_partition_index(one.partition_index)
+            .with_committed_offset(one.committed_offset)
+            .with_committed_leader_epoch(one.committed_leader_epoch)
+            .with_metadata(one.metadata)
+    });
+    OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
+}
+
+fn refused(topic: OffsetFetchRequestTopic, code: i16) -> OffsetFetchResponseTopic {
+    let refusal = OffsetFetchResponsePartition::default().with_committed_offset(-1).with_error_code(code);
+    let partitions = topic.partition_indexes.into_iter().map(|index| refusal.clone().with_partition_index(index));
+    OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
+}

@@ -1,0 +1,61 @@
+//! Reads an offsets partition into a coordinator, a slice at a time, so that the shard serves others meanwhile.
+
+use std::io;
+
+use crate::group::{Coordinator, Malformed, Record};
+use crate::log::ReadError;
+use crate::record::{self, Batch, FormatError};
+use crate::runtime;
+use crate::shard::{Partition, Shard};
+use crate::types::Offset;
+
+const SLICE_BYTES: usize = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("its log cannot be read ({0:?})")]
+    Log(ReadError),
+    #[error("its log cannot be read: {0}")]
+    Io(#[from] io::Error),
+    #[error("the batch at offset {0} is damaged: {1}")]
+    Batch(Offset, FormatError),
+    #[error("the record at offset {0} is damaged, or was written by a later version of Ringway")]
+    Record(Offset),
+}
+
+/// Nothing may be appended meanwhile. A damaged log is refused: skipping a part could rewind consumers unnoticed.
+pub async fn load(shard: &Shard, partition: &Partition) -> Result<Coordinator, LoadError> {
+    let mut coordinator = Coordinator::new(shard.node.config.groups.clone(), fastrand::u64(..));
+    let mut next = partition.log.start_offset();
+    while next < partition.high_watermark() {
+        let slice = partition.log.read(next, SLICE_BYTES, true).await.map_err(LoadError::Log)?.to_vec()?;
+        if slice.is_empty() {
+            break;
+        }
+        let first = next;
+        for batch in record::batches(&slice) {
+            let batch = batch.map_err(|error| LoadError::Batch(next, error))?;
+            load_batch(shard, &mut coordinator, batch)?;
+            next = batch.header.next_offset();
+            runtime::yield_if_needed().await;
+        }
+        if next <= first {
+            return Err(LoadError::Record(first));
+        }
+    }
+    Ok(coordinator)
+}
+
+fn load_batch(shard: &Shard, coordinator: &mut Coordinator, batch: Batch) -> Result<(), LoadError> {
+    let damaged = |error| LoadError::Batch(batch.header.base_offset(), error);
+    record::verify_stored(batch.bytes).map_err(damaged)?;
+    let mut checker = shard.checker();
+    for stored in record::records(batch.bytes, checker.inflater()).map_err(damaged)? {
+        let stored = stored.map_err(damaged)?;
+        let decoded = Record::decode(stored.key.unwrap_or_default(), stored.value);
+        if let Some(record) = decoded.map_err(|Malformed| LoadError::Record(stored.offset))? {
+            coordinator.load(&record);
+        }
+    }
+    Ok(())
+}
