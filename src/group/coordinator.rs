@@ -95,7 +95,8 @@ impl Coordinator {
                 | Request::Sync(_)
                 | Request::Heartbeat(_)
                 | Request::Leave { .. }
-                | Request::DeleteOffsets { .. } | Request::DescribeConsumers(_)
+                | Request::DeleteOffsets { .. }
+                | Request::DescribeConsumers(_)
         );
         let outcome = match (request.group().cloned(), request) {
             (Some(id), _) if id.is_empty() && needs_name => Err(ResponseError::InvalidGroupId.into()),

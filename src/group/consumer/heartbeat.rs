@@ -69,8 +69,7 @@ impl Consumers {
         let (id, replaces) = if request.member_epoch == JOIN_EPOCH {
             let holder = self.roster.holder_of(instance);
             let is_active = |member: &Member| member.assignment.epoch != AWAY_EPOCH && member.profile.classic.is_none();
-            if let Some(holder) = holder.filter(|id| is_active(&self.roster.members[*id]))
-            {
+            if let Some(holder) = holder.filter(|id| is_active(&self.roster.members[*id])) {
                 let message = format!("member {holder} still holds this group.instance.id");
                 return Err(ApiError::new(ResponseError::UnreleasedInstanceId, message));
             }
