@@ -36,7 +36,9 @@ def test_an_eviction_and_its_rebalance_are_logged_with_their_figures(node):
     client = Client(node.address)
     silent = form(Member(client, new_group(client), session_timeout_ms=500))
     eventually(lambda: describe(client, silent.group).group_state == "Empty")
-    removed, rebalanced = [line for line in node.log.read_text().splitlines() if "0.5 s" in line][-2:]
+    removed, rebalanced = [line for line in node.log.read_text().splitlines() if "0.5 s" in line][
+        -2:
+    ]
     assert f'group "{silent.group}" removed member {silent.id}: no heartbeat for' in removed
     assert removed.endswith("session.timeout.ms is 0.5 s")
     assert "to generation 2 with 0 members; trigger: member" in rebalanced
@@ -79,7 +81,10 @@ def test_a_damaged_log_makes_its_groups_unavailable_and_says_where(node):
     node.start()
     eventually(lambda: "__consumer_offsets-0 are unavailable: the batch at" in node.log.read_text())
     fetched = Client(node.address).call("OffsetFetch", 7, group_id=group, topics=None)
-    assert fetched.error_code in (Error.COORDINATOR_NOT_AVAILABLE, Error.COORDINATOR_LOAD_IN_PROGRESS)
+    assert fetched.error_code in (
+        Error.COORDINATOR_NOT_AVAILABLE,
+        Error.COORDINATOR_LOAD_IN_PROGRESS,
+    )
 
 
 def test_deleting_the_offsets_topic_releases_a_waiting_join_and_starts_afresh(node):
