@@ -21,6 +21,8 @@ TUNED_SETTINGS: dict[str, object] = {
     # A deleted topic's files go at once, and not during some later measurement.
     "log.initial.task.delay.ms": 100,
     "log.segment.delete.delay.ms": 100,
+    # The time to compact is then the cleaner's work, and not its 15 s of sleep.
+    "log.cleaner.backoff.ms": 50,
 }
 # From Apache's defaults, 3 and 8, to what suits one core. It lets a pool shrink by half at most.
 # The network threads go last, because they take their connections with them.

@@ -9,26 +9,39 @@ use bytes::{BufMut, Bytes};
 /// The base offset and the length, which the length itself does not count.
 pub const PREFIX_BYTES: usize = 12;
 pub const HEADER_BYTES: usize = 61;
+pub const LAST_OFFSET_DELTA_AT: usize = 23;
+pub const RECORD_COUNT_AT: usize = 57;
 const MAGIC: u8 = 2;
 
 /// A batch of `records` records without keys, whose values are random.
 pub fn build(records: i32, value_bytes: usize) -> Bytes {
-    let now_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
+    build_with((0..records).map(|_| None), value_bytes, now_ms())
+}
+
+pub fn now_ms() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64
+}
+
+/// A batch with a record for each of `keys`.
+pub fn build_with(keys: impl ExactSizeIterator<Item = Option<u64>>, value_bytes: usize, timestamp_ms: i64) -> Bytes {
+    let (records, mut random, mut value) = (keys.len() as i32, fastrand::Rng::new(), vec![0; value_bytes]);
     let mut checked = Vec::new();
     checked.put_i16(0); // Attributes.
     checked.put_i32(records - 1); // Last offset delta.
-    checked.put_i64(now_ms); // First timestamp.
-    checked.put_i64(now_ms); // Greatest timestamp.
+    checked.put_i64(timestamp_ms); // First timestamp.
+    checked.put_i64(timestamp_ms); // Greatest timestamp.
     checked.put_i64(-1); // Producer id.
     checked.put_i16(-1); // Producer epoch.
     checked.put_i32(-1); // First sequence.
     checked.put_i32(records);
-    for offset_delta in 0..records {
+    for (offset_delta, key) in (0..).zip(keys) {
         let mut record = vec![0, 0]; // Attributes and timestamp delta.
-        put_varint(&mut record, offset_delta.into());
-        put_varint(&mut record, -1); // No key.
+        put_varint(&mut record, offset_delta);
+        put_varint(&mut record, key.map_or(-1, |key| size_of_val(&key) as i64));
+        record.extend(key.into_iter().flat_map(u64::to_be_bytes));
         put_varint(&mut record, value_bytes as i64);
-        record.extend(std::iter::repeat_with(|| fastrand::u8(..)).take(value_bytes));
+        random.fill(&mut value);
+        record.extend(&value);
         put_varint(&mut record, 0); // No headers.
         put_varint(&mut checked, record.len() as i64);
         checked.extend(record);

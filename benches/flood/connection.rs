@@ -1,19 +1,20 @@
-//! Frames, and blocking calls for the steps that are not timed request by request.
+//! Frames, and blocking calls and retries for the steps that are not timed request by request.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// The longest wait for a broker to do anything.
 pub const PATIENCE: Duration = Duration::from_millis(PATIENCE_MS as u64);
 pub const PATIENCE_MS: i32 = 300_000;
 pub const SIZE_BYTES: usize = 4;
+const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
 /// A request, with the one version at which this client sends it.
@@ -66,5 +67,35 @@ pub fn check(request_name: &str, error_code: i16) -> Result<()> {
     match ResponseError::try_from_code(error_code) {
         None => Ok(()),
         Some(error) => Err(format!("{request_name} failed with error {error_code}, {error}").into()),
+    }
+}
+
+/// Pauses for a hundredth of the time waited so far. That adds at most 1% to a measured time, and
+/// takes little CPU from a broker that is slow to start.
+pub struct Retries {
+    started: Instant,
+}
+
+impl Retries {
+    pub fn start() -> Self {
+        Self { started: Instant::now() }
+    }
+
+    pub fn pause(&self, cause: Error) -> Result<()> {
+        let waited = self.started.elapsed();
+        if waited > PATIENCE {
+            return Err(format!("gave up after {PATIENCE:?}: {cause}").into());
+        }
+        std::thread::sleep((waited / 100).max(SHORTEST_PAUSE));
+        Ok(())
+    }
+
+    /// Pauses after an error that may pass, and fails on any other.
+    pub fn succeeded(&self, request_name: &str, error_code: i16) -> Result<bool> {
+        let may_pass = ResponseError::try_from_code(error_code).is_some_and(|error| error.is_retriable());
+        match check(request_name, error_code) {
+            Err(cause) if may_pass => self.pause(cause).map(|()| false),
+            result => result.map(|()| true),
+        }
     }
 }

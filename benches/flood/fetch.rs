@@ -11,7 +11,7 @@ use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 
 use crate::Result;
-use crate::batch::{HEADER_BYTES, PREFIX_BYTES};
+use crate::batch::{HEADER_BYTES, LAST_OFFSET_DELTA_AT, PREFIX_BYTES, RECORD_COUNT_AT};
 use crate::connection::{Call, check, connect, frame};
 use crate::measure::{Measurement, Meter, Tally};
 use crate::replay::{Limit, Receiver, Stream, replay};
@@ -37,7 +37,7 @@ pub struct Log {
 struct Part {
     partition: i32,
     high_watermark: i64,
-    /// The offsets of its whole batches, which have no gaps. `None` when there is no whole batch.
+    /// The offsets of its whole batches, from first to last. `None` when there is no whole batch.
     offsets: Option<Range<i64>>,
 }
 
@@ -69,7 +69,7 @@ fn advance(unread: &mut Vec<(i32, i64)>, part: Part) -> Result<()> {
     let position = position.ok_or("a Fetch was answered for a partition that it did not name")?;
     let next_offset = &mut unread[position].1;
     if let Some(offsets) = part.offsets {
-        if offsets.start != *next_offset {
+        if offsets.start < *next_offset {
             return Err(format!("a Fetch from offset {next_offset} began at {}", offsets.start).into());
         }
         *next_offset = offsets.end;
@@ -78,6 +78,13 @@ fn advance(unread: &mut Vec<(i32, i64)>, part: Part) -> Result<()> {
         unread.remove(position);
     }
     Ok(())
+}
+
+/// Whether partition 0 still has the batch that began at `offset`.
+pub fn holds(mut socket: &TcpStream, topic: &Topic, offset: i64) -> Result<bool> {
+    socket.write_all(&frame(&request(topic, &[(0, offset)]))?)?;
+    let parts = read_reply(Skimmer::new().next_frame(socket)?, &mut Tally::default())?;
+    Ok(!parts.iter().flat_map(|part| &part.offsets).any(|offsets| offsets.start > offset))
 }
 
 pub fn flood(broker: SocketAddr, log: &Log, limit: Limit, meter: Meter) -> Result<Measurement> {
@@ -142,7 +149,8 @@ fn read_batches(frame: &mut Frame, tally: &mut Tally) -> Result<Option<Range<i64
         left_bytes -= HEADER_BYTES;
         let mut prefix = &header[..PREFIX_BYTES];
         let (base_offset, batch_bytes) = (prefix.get_i64(), PREFIX_BYTES + prefix.get_u32() as usize);
-        let records = (&header[HEADER_BYTES - 4..]).get_u32();
+        let last_offset_delta = (&header[LAST_OFFSET_DELTA_AT..]).get_u32();
+        let records = (&header[RECORD_COUNT_AT..]).get_u32();
         let body_bytes = batch_bytes.checked_sub(HEADER_BYTES).ok_or("a batch is shorter than its header")?;
         if body_bytes > left_bytes {
             break;
@@ -151,10 +159,12 @@ fn read_batches(frame: &mut Frame, tally: &mut Tally) -> Result<Option<Range<i64
         left_bytes -= body_bytes;
 
         let offsets = offsets.get_or_insert(base_offset..base_offset);
-        if base_offset != offsets.end {
-            return Err(format!("the batch at offset {base_offset} should be at {}", offsets.end).into());
+        if base_offset < offsets.end {
+            return Err(
+                format!("the batch at offset {base_offset} overlaps the one that ends at {}", offsets.end).into()
+            );
         }
-        offsets.end = offsets.end.saturating_add(records.into());
+        offsets.end = base_offset.saturating_add(i64::from(last_offset_delta) + 1);
         tally.records += u64::from(records);
         tally.bytes += batch_bytes as u64;
     }

@@ -5,8 +5,10 @@
 //! itself, fails on any error code, and prints one line of JSON. `scripts/compare` drives it.
 
 mod batch;
+mod compaction;
 mod connection;
 mod fetch;
+mod group;
 mod measure;
 mod produce;
 mod replay;
@@ -33,6 +35,12 @@ const MIB: u64 = 1 << 20;
 /// How much the fetch flood writes, to read it over and over. Far more than any CPU cache holds.
 const FETCHED_LOG_BYTES: u64 = 512 * MIB;
 
+/// Each member of a group is a thread and a connection.
+const MAX_MEMBERS: i64 = 2000;
+
+/// How many offsets each request of the commit flood carries.
+const COMMITTED_PARTITIONS: i32 = 3;
+
 #[derive(Parser)]
 #[command(about = "Floods a one-node Kafka cluster with ready-made requests")]
 struct Options {
@@ -46,7 +54,34 @@ struct Options {
 #[derive(Subcommand)]
 enum Command {
     /// Creates a topic, floods it, checks that it holds what was acknowledged, and deletes it.
-    Run(Run),
+    Run {
+        flood: Flood,
+        #[command(flatten)]
+        run: Run,
+    },
+    /// Floods a topic that exists, and leaves the records there.
+    Fill {
+        flood: Flood,
+        #[command(flatten)]
+        run: Run,
+        #[arg(long)]
+        topic: String,
+    },
+    /// Floods the group coordinator with offset commits.
+    Commits(Run),
+    /// Times a new classic group until each of its members holds a partition.
+    Settle {
+        #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(i32).range(1..=MAX_MEMBERS))]
+        members: i32,
+        /// Report the median of this many groups, formed one after another.
+        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+        groups: u16,
+    },
+    /// Times the compaction of one partition, and a producer's latency before and during it.
+    Compact {
+        #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
+        mib: u32,
+    },
     /// Reads a topic from offset 0 to its end, and counts the records.
     Count(Topic),
     /// Deletes a topic.
@@ -63,7 +98,6 @@ enum Command {
 
 #[derive(Args)]
 struct Run {
-    flood: Flood,
     /// Stop sending after this long.
     #[arg(long, default_value_t = 3.0)]
     seconds: f64,
@@ -73,6 +107,16 @@ struct Run {
     /// Also report this process's CPU time during the flood.
     #[arg(long)]
     broker_pid: Option<u32>,
+}
+
+impl Run {
+    fn limit(&self) -> Result<Limit> {
+        Ok(Limit { duration: Duration::try_from_secs_f64(self.seconds)?, bytes: u64::from(self.max_mib) * MIB })
+    }
+
+    fn meter(&self) -> Meter {
+        Meter { broker_pid: self.broker_pid }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -115,15 +159,24 @@ fn main() -> ExitCode {
 
 fn execute(Options { bootstrap, command }: Options) -> Result<Value> {
     match command {
-        Command::Run(run) => {
-            let topic = Topic::with_random_name(run.flood.shape().partitions);
-            // Only `write-each` waits for a broker to start.
-            connection::connect(bootstrap)?;
-            topic.write_each(bootstrap, true)?;
-            let report = flood(bootstrap, &topic, &run);
-            let deleted = topic.delete(bootstrap);
-            report.and_then(|report| deleted.map(|()| report))
+        Command::Run { flood, run } => {
+            Topic::temporary(bootstrap, flood.shape().partitions, |topic| run_flood(bootstrap, topic, flood, &run))
         }
+        Command::Fill { flood, run, topic } => {
+            let topic = Topic { name: topic, partitions: flood.shape().partitions };
+            Ok(produce::flood(bootstrap, &topic, flood.shape(), run.limit()?, run.meter())?.to_json())
+        }
+        Command::Commits(run) => Topic::temporary(bootstrap, COMMITTED_PARTITIONS, |topic| {
+            Ok(group::commit_flood(bootstrap, topic, run.limit()?, run.meter())?.to_json())
+        }),
+        Command::Settle { members, groups } => Topic::temporary(bootstrap, members, |topic| {
+            let mut times = (0..groups).map(|_| group::settle(bootstrap, topic)).collect::<Result<Vec<_>>>()?;
+            times.sort();
+            Ok(json!({ "median_s": times[times.len() / 2].as_secs_f64() }))
+        }),
+        Command::Compact { mib } => Topic::temporary(bootstrap, 1, |probed| {
+            Topic::temporary(bootstrap, 1, |log| compaction::run(bootstrap, log, probed, u64::from(mib) * MIB))
+        }),
         Command::Count(topic) => Ok(json!({ "records": fetch::read_back(bootstrap, &topic, 1)?.records })),
         Command::Delete(topic) => topic.delete(bootstrap).map(|()| json!({})),
         Command::WriteEach { topic, create } => {
@@ -140,12 +193,9 @@ fn execute(Options { bootstrap, command }: Options) -> Result<Value> {
 }
 
 /// Floods a topic in which each partition holds one record.
-fn flood(broker: SocketAddr, topic: &Topic, run: &Run) -> Result<Value> {
-    let shape = run.flood.shape();
-    let duration = Duration::try_from_secs_f64(run.seconds)?;
-    let bytes = u64::from(run.max_mib) * MIB;
-    let meter = Meter { broker_pid: run.broker_pid };
-    let limit = match run.flood {
+fn run_flood(broker: SocketAddr, topic: &Topic, flood: Flood, run: &Run) -> Result<Value> {
+    let (shape, Limit { duration, bytes }, meter) = (flood.shape(), run.limit()?, run.meter());
+    let limit = match flood {
         Flood::Fetch => Limit { duration: connection::PATIENCE, bytes: bytes.min(FETCHED_LOG_BYTES) },
         _ => Limit { duration, bytes },
     };
@@ -156,7 +206,7 @@ fn flood(broker: SocketAddr, topic: &Topic, run: &Run) -> Result<Value> {
     if log.records != acknowledged {
         return Err(format!("{acknowledged} records were acknowledged, but {} were read back", log.records).into());
     }
-    if run.flood != Flood::Fetch {
+    if flood != Flood::Fetch {
         return Ok(written.to_json());
     }
     // Writing the log back to disk is no part of the cost of reading it.

@@ -55,7 +55,7 @@ impl Measurement {
             "requests_per_s": rounded(self.tally.requests as f64 / self.elapsed_s),
             "client_cpu_share": rounded(self.client_cpu_s / self.elapsed_s),
             "broker_cpu_share": self.broker_cpu_s.map(|cpu_s| rounded(cpu_s / self.elapsed_s)),
-            "broker_cpu_s_per_gib": self.broker_cpu_s.map(|cpu_s| rounded(cpu_s * 1024.0 / mib)),
+            "broker_cpu_s_per_gib": self.broker_cpu_s.filter(|_| mib > 0.0).map(|cpu_s| rounded(cpu_s * 1024.0 / mib)),
         })
     }
 }

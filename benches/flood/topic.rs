@@ -1,20 +1,19 @@
 //! Creating a topic, getting a first write into each partition, and deleting it.
 
 use std::net::{SocketAddr, TcpStream};
-use std::time::{Duration, Instant};
 
 use clap::Args;
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest, TopicName};
 
-use crate::connection::{Call, PATIENCE, PATIENCE_MS, call, check, connect};
-use crate::{Error, Result, batch, produce};
+use crate::connection::{Call, PATIENCE_MS, Retries, call, check, connect};
+use crate::{Result, batch, produce};
 
 const MAX_PARTITIONS: i64 = 1_000_000;
 const PARTITIONS_PER_WRITE: usize = 500;
+/// A compacted topic takes no record without a key.
+pub const FIRST_KEY: u64 = u64::MAX;
 const FIRST_VALUE_BYTES: usize = 100;
-const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
 
 impl Call for CreateTopicsRequest {
     const VERSION: i16 = 7;
@@ -33,8 +32,15 @@ pub struct Topic {
 }
 
 impl Topic {
-    pub fn with_random_name(partitions: i32) -> Self {
-        Self { name: format!("flood-{:08x}", fastrand::u32(..)), partitions }
+    /// Lends `work` a new topic in which each partition holds one record, and then deletes it.
+    pub fn temporary<T>(broker: SocketAddr, partitions: i32, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        // `write_each` would wait for a broker that is not there.
+        connect(broker)?;
+        let topic = Self { name: format!("flood-{:08x}", fastrand::u32(..)), partitions };
+        topic.write_each(broker, true)?;
+        let outcome = work(&topic);
+        let deleted = topic.delete(broker);
+        outcome.and_then(|value| deleted.map(|()| value))
     }
 
     pub fn wire_name(&self) -> TopicName {
@@ -44,7 +50,7 @@ impl Topic {
     /// Writes one record to every partition, waiting out refused connections and partitions that
     /// are not ready. Returns the lowest offset that a record was given.
     pub fn write_each(&self, broker: SocketAddr, create: bool) -> Result<i64> {
-        let retries = Retries { started: Instant::now() };
+        let retries = Retries::start();
         let socket = loop {
             match connect(broker) {
                 Ok(socket) => break socket,
@@ -53,7 +59,7 @@ impl Topic {
         };
         while create && !retries.succeeded("CreateTopics", self.create(&socket)?)? {}
 
-        let batch = batch::build(1, FIRST_VALUE_BYTES);
+        let batch = batch::build_with([Some(FIRST_KEY)].into_iter(), FIRST_VALUE_BYTES, batch::now_ms());
         let mut waiting = Vec::from_iter(0..self.partitions);
         let mut lowest_offset = i64::MAX;
         while !waiting.is_empty() {
@@ -90,31 +96,5 @@ impl Topic {
             .responses
             .iter()
             .try_for_each(|topic| check("DeleteTopics", topic.error_code))
-    }
-}
-
-/// Pauses for a hundredth of the time waited so far. That adds at most 1% to a measured time, and
-/// takes little CPU from a broker that is slow to start.
-struct Retries {
-    started: Instant,
-}
-
-impl Retries {
-    fn pause(&self, cause: Error) -> Result<()> {
-        let waited = self.started.elapsed();
-        if waited > PATIENCE {
-            return Err(format!("gave up after {PATIENCE:?}: {cause}").into());
-        }
-        std::thread::sleep((waited / 100).max(SHORTEST_PAUSE));
-        Ok(())
-    }
-
-    /// Pauses after an error that may pass, and fails on any other.
-    fn succeeded(&self, request_name: &str, error_code: i16) -> Result<bool> {
-        let may_pass = ResponseError::try_from_code(error_code).is_some_and(|error| error.is_retriable());
-        match check(request_name, error_code) {
-            Err(cause) if may_pass => self.pause(cause).map(|()| false),
-            result => result.map(|()| true),
-        }
     }
 }

@@ -1,5 +1,6 @@
 """Apache's own load tools. They saturate their core first, so the broker's CPU tells most."""
 
+import os
 import random
 import re
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from comparison.model import BROKER_CPU, THROUGHPUT, Sample, Scale, Suite, Targe
 
 PARTITIONS = 12
 PAYLOADS = 1000
+CONSUMED_MIB = 1024
 PRODUCER_SUMMARY = re.compile(r"^\d+ records sent, ([\d.,]+) records/sec.* 99\.9th", re.MULTILINE)
 
 
@@ -49,6 +51,33 @@ class Produce:
         }
 
 
+def consume(broker: Broker, scale: Scale) -> Sample:
+    """Reads 1 KiB records, batched as a producer on default settings does, in a new group."""
+    # The first group has the broker create its offsets topic, which is no part of consuming.
+    broker.flood("settle", "--members", 1)
+    with broker.topic(PARTITIONS) as topic:
+        limits = ["--max-mib", int(CONSUMED_MIB * scale.share), "--seconds", 60]
+        filled = broker.flood("fill", "twelve-batches", "--topic", topic, *limits)
+        records = filled["records"] + PARTITIONS
+        os.sync()
+        cpu_before_s = broker.cpu_seconds()
+        output = broker.tool(
+            "kafka-consumer-perf-test", "--topic", topic, "--group", topic, "--num-records", records
+        )
+        cpu_s = broker.cpu_seconds() - cpu_before_s
+
+    lines = output.splitlines()
+    summary = dict(zip(lines[0].split(", "), lines[-1].split(", "), strict=False))
+    if summary.get("data.consumed.in.nMsg") != str(records):
+        raise MeasurementError(
+            f"kafka-consumer-perf-test did not read {records} records:\n{output}"
+        )
+    return {
+        THROUGHPUT: float(summary["MB.sec"].replace(",", ".")),
+        BROKER_CPU: cpu_s / (filled["bytes"] / machine.GIB),
+    }
+
+
 PRODUCER = Suite(
     name="producer",
     title="kafka-producer-perf-test",
@@ -61,5 +90,12 @@ PRODUCER = Suite(
         Target(THROUGHPUT, "at least", 1),
         Target(BROKER_CPU, "at most", 0.5, geometric_mean=True),
     ],
+    warm_up_cost=BROKER_CPU,
+)
+CONSUMER = Suite(
+    name="consumer",
+    title="kafka-consumer-perf-test",
+    workloads={"consumer": consume},
+    targets=[Target(THROUGHPUT, "at least", 1), Target(BROKER_CPU, "at most", 0.6)],
     warm_up_cost=BROKER_CPU,
 )
