@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use rustix::fs::OFlags;
@@ -24,7 +25,11 @@ pub struct SegmentFile {
     file: File,
     /// The folder's block size in direct mode, and otherwise 1.
     alignment_bytes: usize,
+    _slot: Option<Slot>,
 }
+
+/// One of the files that a shard may have open. Its clones are counted, on whichever thread they are dropped.
+pub(super) type Slot = Arc<()>;
 
 /// What the filesystem knows about a segment.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +56,12 @@ impl SegmentFile {
             IoMode::Direct => (OFlags::DIRECT, folder.block_bytes),
         };
         let file = directory.open_file(&FileKind::Log.name(base), OFlags::RDWR | mode | flags)?;
-        Ok(Self { file, alignment_bytes })
+        Ok(Self { file, alignment_bytes, _slot: None })
+    }
+
+    /// Shares the file, which keeps `slot` until it is closed.
+    pub(super) fn in_slot(self, slot: Option<Slot>) -> Arc<Self> {
+        Arc::new(Self { _slot: slot, ..self })
     }
 
     /// Reads `length` bytes, or fewer where the file ends.

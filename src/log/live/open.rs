@@ -1,6 +1,8 @@
 //! Opens segments when they are needed, and closes the least used when a shard has too many.
 //!
-//! Closing is always safe: whoever is using a file holds a reference of their own.
+//! - Closing is always safe: whoever is using a file holds a reference of their own.
+//! - A file counts until its last user lets go. Whoever waits for a slot holds none, and replies, which a client
+//!   can hold up, never get the last ones. So that wait always ends.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -10,18 +12,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Log, Segment, Unavailable};
-use crate::log::file::SegmentFile;
+use crate::log::file::{SegmentFile, Slot};
 use crate::log::index::SegmentIndex;
 use crate::log::storage::with_descriptors;
 use crate::runtime;
 use crate::types::Offset;
 
-/// How often a topic's new life looks whether its old one is gone.
-const NAME_RETRY: Duration = Duration::from_millis(2);
+/// How often to look for a name or a slot that another thread may give back.
+const RETRY: Duration = Duration::from_millis(2);
 
 thread_local! {
     /// This shard's open segments, longest unexamined first.
     static OPEN: RefCell<VecDeque<(Weak<Log>, Offset)>> = RefCell::default();
+    static SLOT: Slot = Slot::default();
+}
+
+fn slots_taken() -> usize {
+    SLOT.with(Arc::strong_count) - 1
 }
 
 impl Segment {
@@ -39,14 +46,18 @@ impl Log {
     ) -> Result<Arc<SegmentFile>, Unavailable> {
         let has_folder = self.state.borrow().has_folder;
         while !has_folder && !self.storage.try_use_name(&self.dir) {
-            runtime::sleep(NAME_RETRY).await;
+            // A later life may have taken the name, and will not let go.
+            if self.state.borrow().is_closed {
+                return Err(Unavailable);
+            }
+            runtime::sleep(RETRY).await;
         }
         let has_file = {
             let mut state = self.state.borrow_mut();
             state.has_folder = true;
             state.segment(base_offset).is_some_and(|segment| segment.has_file)
         };
-        let dir = self.dir.clone();
+        let (dir, slot) = (self.dir.clone(), self.take_slot().await);
         let open = move || {
             if !has_folder {
                 with_descriptors(|| dir.create())?;
@@ -54,7 +65,7 @@ impl Log {
             with_descriptors(|| if has_file { SegmentFile::open } else { SegmentFile::create }(&dir, base_offset))
         };
         let file = self.disk.opens.run(open).await.map_err(|error| self.fail(&error, "opening a segment in"))?;
-        let file = Arc::new(file);
+        let file = file.in_slot(Some(slot));
         self.keep_open(base_offset, file.clone());
         Ok(file)
     }
@@ -73,8 +84,9 @@ impl Log {
             }
         };
         let dir = self.dir.clone();
+        let slot = if file.is_none() { Some(self.take_slot().await) } else { None };
         let load = move || -> io::Result<_> {
-            let open = || with_descriptors(|| SegmentFile::open(&dir, base_offset)).map(Arc::new);
+            let open = || with_descriptors(|| SegmentFile::open(&dir, base_offset)).map(|file| file.in_slot(slot));
             let file = file.map_or_else(open, Ok)?;
             let load_index = || SegmentIndex::load(&dir, base_offset, &file, size_bytes, interval_bytes);
             let index = lacks_index.then(|| with_descriptors(load_index)).transpose()?;
@@ -105,8 +117,26 @@ impl Log {
         }
     }
 
+    async fn take_slot(&self) -> Slot {
+        while slots_taken() >= self.storage.limits.open_segments_per_shard {
+            if OPEN.with_borrow(VecDeque::is_empty) {
+                runtime::sleep(RETRY).await;
+            } else {
+                examine_oldest(true);
+            }
+        }
+        SLOT.with(Arc::clone)
+    }
+
+    /// Whether a reply may keep a file open for as long as its client takes. If not, the records are copied.
+    pub(super) fn may_lend_file(&self) -> bool {
+        let slots = self.storage.limits.open_segments_per_shard;
+        slots_taken() < slots - slots / 8
+    }
+
     fn keep_open(self: &Rc<Self>, base_offset: Offset, file: Arc<SegmentFile>) {
-        while OPEN.with_borrow(VecDeque::len) >= self.storage.limits.open_segments_per_shard {
+        // The last quarter is for files that are closed here but still in use.
+        while OPEN.with_borrow(VecDeque::len) >= (self.storage.limits.open_segments_per_shard * 3 / 4).max(1) {
             examine_oldest(true);
         }
         let mut state = self.state.borrow_mut();

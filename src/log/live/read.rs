@@ -169,7 +169,7 @@ impl Log {
                 file::read_cached(&**file, &mut copy, position)?;
                 Piece::Memory(Permit::attach(permit, copy))
             }
-            None if file::is_cached(&**file, position, size_bytes as u64) => {
+            None if self.may_lend_file() && file::is_cached(&**file, position, size_bytes as u64) => {
                 Piece::File { file: file.clone(), position, size_bytes }
             }
             None => return Err(io::ErrorKind::WouldBlock.into()),

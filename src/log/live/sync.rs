@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::{Log, Unavailable};
 use crate::log::checkpoint::CheckpointEntry;
 use crate::log::file::SegmentFile;
+use crate::log::index::SegmentIndex;
 use crate::log::seal::seal;
 use crate::log::snapshot::Snapshot;
 use crate::log::storage::with_descriptors;
@@ -17,22 +18,26 @@ use crate::types::Offset;
 
 impl Log {
     /// Finishes the segment that ends at `next_base`.
-    pub(super) async fn seal(
-        self: Rc<Self>,
-        base_offset: Offset,
-        file: Arc<SegmentFile>,
-        snapshot: Snapshot,
-        next_base: Offset,
-    ) {
+    pub(super) async fn seal(self: Rc<Self>, base_offset: Offset, snapshot: Snapshot, next_base: Offset) {
         let index = self.state.borrow_mut().segment(base_offset).and_then(|segment| segment.index.clone());
         let index = index.expect("a segment keeps its index until it is sealed");
         let _turn = self.upkeep.take().await;
-        let (dir, stored) = (self.dir.clone(), index.clone());
-        let work = move || with_descriptors(|| seal(&dir, &file, &stored, Some(&snapshot), true));
-        if self.keep_up("sealing a segment in", work).await.is_ok() {
+        if self.store_index(index.clone(), snapshot, true).await.is_ok() {
             self.keep_sealed_index(base_offset, index);
             self.advance_recovery_point(next_base);
         }
+    }
+
+    /// Stores what belongs beside a segment that will not grow. The caller has the turn, and held no file
+    /// while it waited for that.
+    async fn store_index(&self, index: Arc<SegmentIndex>, snapshot: Snapshot, sync: bool) -> Result<(), Unavailable> {
+        let (dir, base_offset) = (self.dir.clone(), index.base_offset());
+        let file = self.state.borrow_mut().segment(base_offset).and_then(|segment| segment.file.clone());
+        let store = move || {
+            let file = file.clone().map_or_else(|| SegmentFile::open(&dir, base_offset).map(Arc::new), Ok)?;
+            seal(&dir, &file, &index, Some(&snapshot), sync)
+        };
+        self.keep_up("sealing a segment in", move || with_descriptors(store)).await
     }
 
     pub(super) fn must_sync_before_answering(&self, end_offset: Offset) -> bool {
@@ -100,17 +105,11 @@ impl Log {
         self.finish_writing().await;
         let _turn = self.upkeep.take().await;
         let entry = self.checkpoint_entry()?;
-        let (file, index, snapshot) = {
+        let (index, snapshot) = {
             let mut state = self.state.borrow_mut();
-            let snapshot = Snapshot::new(state.next_offset, &state.producers, &state.epochs);
-            (state.active().file.clone(), state.active().index.clone()?, snapshot)
+            (state.active().index.clone()?, Snapshot::new(state.next_offset, &state.producers, &state.epochs))
         };
-        let dir = self.dir.clone();
-        let store = move || {
-            let file = file.clone().map_or_else(|| SegmentFile::open(&dir, index.base_offset()).map(Arc::new), Ok)?;
-            seal(&dir, &file, &index, Some(&snapshot), false)
-        };
-        self.keep_up("closing", move || with_descriptors(store)).await.ok()?;
+        self.store_index(index, snapshot, false).await.ok()?;
         Some(CheckpointEntry { recovery_point: entry.high_watermark, ..entry })
     }
 

@@ -89,7 +89,8 @@ impl Log {
             };
             let run = Run::at_front(&self.state.borrow().queue);
             if run.batches == 0 {
-                Box::pin(self.enter_next_segment(file)).await?;
+                drop(file);
+                Box::pin(self.enter_next_segment()).await?;
             } else {
                 self.write_run(run, file).await?;
             }
@@ -126,7 +127,7 @@ impl Log {
     }
 
     /// Creates the next segment, and leaves the finished one to be sealed meanwhile.
-    async fn enter_next_segment(self: &Rc<Self>, finished: Arc<SegmentFile>) -> Result<(), Unavailable> {
+    async fn enter_next_segment(self: &Rc<Self>) -> Result<(), Unavailable> {
         let Some(Queued::Roll { base_offset, snapshot }) = self.state.borrow_mut().queue.pop_front() else {
             unreachable!("only a roll makes an empty run");
         };
@@ -136,7 +137,7 @@ impl Log {
             state.direct = DirectWriter::default();
             std::mem::replace(&mut state.writing_base, base_offset)
         };
-        runtime::run_now(self.clone().seal(finished_base, finished, snapshot, base_offset));
+        runtime::run_now(self.clone().seal(finished_base, snapshot, base_offset));
         self.writer_moved.wake_all();
         Ok(())
     }
