@@ -64,6 +64,12 @@ impl Disk {
         self.headroom_bytes.load(Relaxed) <= 0
     }
 
+    /// Counts space that is only nice to have, unless it would bring the reserve near.
+    pub(super) fn try_take_room(&self, size_bytes: u64) -> bool {
+        let take = |headroom: i64| Some(headroom - size_bytes as i64).filter(|left| *left > headroom / 2 && *left > 0);
+        self.headroom_bytes.fetch_update(Relaxed, Relaxed, take).is_ok()
+    }
+
     /// Gives `None` if the folder has failed.
     pub async fn space(&self) -> Option<Space> {
         let folder = self.folder.clone();

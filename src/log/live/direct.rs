@@ -51,7 +51,9 @@ impl Log {
             let grown_bytes =
                 (end + end.clamp(GROWTH_MIN_BYTES, GROWTH_MAX_BYTES)).next_multiple_of(block_bytes as u64);
             // This only saves time. Where it is unsupported or does not fit, the write extends the file.
-            let _ = file.allocate(grown_bytes).await;
+            if self.disk.try_take_room(grown_bytes - end) {
+                let _ = file.allocate(grown_bytes).await;
+            }
             self.state.borrow_mut().direct.allocated_bytes = grown_bytes;
         }
         let fill = |buffer: &mut [u8]| {
