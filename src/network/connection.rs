@@ -8,6 +8,7 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
@@ -79,7 +80,15 @@ impl Connection {
         let frame = poll_fn(|context| self.poll_frame(context)).await?;
         let head = RequestHead::parse(&frame).map_err(Refusal::from)?;
         if api::is_produce(&head, self.listener) {
-            let pending = produce::start(self.shard, head, frame).await?;
+            let mut starting = pin!(produce::start(self.shard, head, frame));
+            let pending = poll_fn(|context| match starting.as_mut().poll(context) {
+                Poll::Ready(started) => Poll::Ready(started.map_err(Close::from)),
+                // The memory that it waits for may be held by the produces before it, until they are answered.
+                Poll::Pending => {
+                    ready!(self.poll_replies(context)).map_or_else(|close| Poll::Ready(Err(close)), |()| Poll::Pending)
+                }
+            });
+            let pending = pending.await?;
             self.produces.push_back(pending);
             self.network.unanswered_produces.update(|count| count + 1);
             return Ok(());
