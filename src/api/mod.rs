@@ -139,8 +139,6 @@ pub async fn answer(
             _ => Err(Refusal::NotServed { api_key, version }),
         };
     }
-    // The size of a reply is known only once it is built, so wait here while unsent ones fill their share.
-    context.shard.node.memory.replies.reserve(0).await;
     match api_key {
         FetchRequest::KEY => Box::pin(fetch::answer(context, request, sessions, output)).await,
         _ => dispatch(context, request, output).await,
@@ -154,6 +152,7 @@ async fn run<R: Message>(
     handle: impl AsyncFnOnce(&Context, R) -> R::Response,
 ) -> Result<(), Refusal> {
     let (request, _permit) = decode(&context.shard.node.memory, frame, head.version).await?;
+    context.shard.node.memory.room_for_reply().await;
     output.respond(head.correlation_id, head.version, &handle(context, request).await)
 }
 

@@ -34,7 +34,12 @@ impl Output {
         response: &(impl Encodable + HeaderVersion),
     ) -> Result<(), Refusal> {
         self.encoded.reserve(USUAL_BYTES);
-        Ok(protocol::encode_response(&mut self.encoded, correlation_id, version, response)?)
+        protocol::encode_response(&mut self.encoded, correlation_id, version, response)?;
+        // A large reply must count before another connection has its turn.
+        if self.encoded.capacity() > KEPT_BYTES {
+            self.pieces();
+        }
+        Ok(())
     }
 
     /// Appends a reply that is `envelope`, with each of `insertions` at its position there.

@@ -35,7 +35,7 @@ pub struct PendingProduce {
     acks: i16,
     response: ProduceResponse,
     owners: SmallVec<[Outcomes<Place>; 2]>,
-    _permit: Option<Permit>,
+    permit: Option<Permit>,
 }
 
 /// Sends off every batch of a request. It waits for memory and for the page cache, never for a write.
@@ -43,17 +43,18 @@ pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Re
     let RequestHead { version, correlation_id, .. } = head;
     let memory = &shard.node.memory;
     let in_frame = frame.as_ptr_range();
+    let rewritten_bytes = |batch: &CheckedBatch| (!in_frame.contains(&batch.bytes.as_ptr())).then(|| batch.bytes.len());
     let (request, permit) = decode::<ProduceRequest>(memory, frame, version).await?;
     shard.node.storage.page_cache_room().await;
 
     let ProduceRequest { acks, transactional_id, topic_data, .. } = request;
     let rules = Rules { version, acks, has_transactional_id: transactional_id.is_some() };
     let response = ProduceResponse::default().with_responses(Vec::with_capacity(topic_data.len()));
-    let mut pending =
-        PendingProduce { correlation_id, version, acks, response, owners: SmallVec::new(), _permit: permit };
+    let mut pending = PendingProduce { correlation_id, version, acks, response, owners: SmallVec::new(), permit };
     let mut appends = ByShard::default();
     // A limit for each batch would let many tiny bad batches draw a reply far larger than the request.
     let mut blames_left = RECORD_ERRORS_MAX;
+    let mut has_refusals = false;
     let view = shard.view();
     for topic in topic_data.into_iter().filter(|topic| !topic.partition_data.is_empty()) {
         let placed = if version >= TOPIC_IDS_SINCE { view.by_id(topic.topic_id) } else { view.by_name(&topic.name) };
@@ -61,19 +62,29 @@ pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Re
         for PartitionProduceData { index, records, .. } in topic.partition_data {
             let place = (pending.response.responses.len(), answers.len());
             let mut answer = PartitionProduceResponse::default().with_index(index).with_base_offset(-1);
-            let checked = placed.and_then(|placed| Ok((placed.owner(index)?, &placed.topic)));
-            let checked = checked.map_err(|kind| BatchError::from(ApiError::from(kind)));
-            match checked.and_then(|(owner, topic)| Ok((owner, rules.check(shard, topic, records)?))) {
-                Ok((owner, mut batch)) => {
-                    if !in_frame.contains(&batch.bytes.as_ptr()) {
-                        // A rewritten batch can be far larger than what was sent. Those before it
-                        // go first, because the memory to wait for may be theirs.
-                        pending.send(shard, std::mem::take(&mut appends));
-                        batch.bytes = Permit::attach(memory.replies.reserve(batch.bytes.len()).await, batch.bytes);
-                    }
-                    appends.push(owner.shard, (place, Append { partition: owner.partition, batch }));
+            let check = || -> Result<_, BatchError> {
+                let placed = placed.map_err(ApiError::from)?;
+                Ok((placed.owner(index).map_err(ApiError::from)?, rules.check(shard, &placed.topic, records.clone())?))
+            };
+            let mut checked = check();
+            if let Some(size_bytes) = checked.as_ref().ok().and_then(|(_, batch)| rewritten_bytes(batch)) {
+                let mut permit = memory.replies.try_reserve(size_bytes);
+                if permit.is_none() {
+                    // It can be far larger than what was sent, so it is made again once there is room. Those
+                    // before it go first, because the memory to wait for may be theirs.
+                    drop(checked);
+                    pending.send(shard, std::mem::take(&mut appends));
+                    permit.insert(memory.replies.reserve(size_bytes).await).resize(size_bytes);
+                    checked = check();
                 }
+                if let (Ok((_, batch)), Some(permit)) = (&mut checked, permit) {
+                    batch.bytes = Permit::attach(permit, std::mem::take(&mut batch.bytes));
+                }
+            }
+            match checked {
+                Ok((owner, batch)) => appends.push(owner.shard, (place, Append { partition: owner.partition, batch })),
                 Err(mut error) => {
+                    has_refusals = true;
                     error.record_errors.truncate(blames_left);
                     blames_left -= error.record_errors.len();
                     refuse(&mut answer, error);
@@ -86,6 +97,10 @@ pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Re
         pending.response.responses.push(answered.with_partition_responses(answers));
     }
     pending.send(shard, appends);
+    // Only these can have a large reply.
+    if has_refusals || pending.permit.is_some() {
+        memory.room_for_reply().await;
+    }
     Ok(pending)
 }
 

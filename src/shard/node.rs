@@ -74,6 +74,11 @@ impl Memory {
         self.decoded.limit_bytes() / 2 / ELEMENT_BYTES
     }
 
+    /// The size of a reply is known only once it is built, so this waits while unsent ones exceed their share.
+    pub async fn room_for_reply(&self) {
+        self.replies.reserve(0).await;
+    }
+
     pub async fn reserve_elements(&self, elements: usize) -> Option<Permit> {
         if elements <= UNCOUNTED_ELEMENTS_MAX {
             return None;

@@ -43,6 +43,7 @@ pub async fn answer(
 ) -> Result<(), Refusal> {
     let node = context.shard.node;
     let (request, _permit) = decode::<FetchRequest>(&node.memory, frame, head.version).await?;
+    node.memory.room_for_reply().await;
     let max_bytes = at_least_zero(request.max_bytes).min(node.config.fetch_max_bytes);
     let limits = Limits {
         max_bytes,
