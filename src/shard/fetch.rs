@@ -59,11 +59,14 @@ impl Shard {
     ) -> Vec<(P, Result<Fetched, ResponseError>)> {
         let mut results = Vec::with_capacity(reads.len());
         let mut spent_bytes = 0;
+        let mut is_first = true;
         for (label, Read { partition: id, position }) in reads {
             let partition = self.serving(id);
             let grown_before = partition.as_ref().map_or(0, |partition| partition.grown_bytes.get());
             let room_bytes = max_bytes.saturating_sub(spent_bytes);
-            let result = async { partition?.fetch(position, room_bytes, spent_bytes == 0).await }.await;
+            let result = async { partition?.fetch(position, room_bytes, is_first).await }.await;
+            // A first partition that has records but gave none has waited for memory. Once is enough.
+            is_first &= !result.as_ref().is_ok_and(|found| found.records.has_more || found.records.size_bytes() > 0);
             spent_bytes += result.as_ref().map_or(0, |fetched| fetched.records.size_bytes());
             if let Some(wait) = &wait {
                 self.park_fetch(wait, id, Fetched::credit_bytes(&result), position.max_bytes, grown_before);

@@ -16,7 +16,6 @@ use crate::log::file::SegmentFile;
 use crate::log::index::SegmentIndex;
 use crate::log::scan::{self, ReadAt};
 use crate::log::{Piece, Records};
-use crate::record::BatchHeader;
 use crate::runtime::{self, LogThrottle, Permit, file};
 use crate::types::Offset;
 
@@ -185,23 +184,43 @@ impl Log {
         wanted: Wanted,
     ) -> Result<Option<Records>, ReadError> {
         let nothing_yet = Records { has_more: true, ..Records::default() };
-        let max_bytes = wanted.max_bytes.min(DISK_READ_MAX_BYTES);
-        let reserve = self.storage.limits.replies.reserve(max_bytes.min((end - from) as usize));
-        // The fetch's other partitions may hold the very memory that this waits for, so the wait has to end.
-        let Some(mut permit) = runtime::timeout(MEMORY_WAIT_MAX, reserve).await else { return Ok(Some(nothing_yet)) };
-        let read = move || {
-            let Some((position, first)) = scan::find_offset(&*file, from, end, wanted.offset)? else { return Ok(None) };
-            let at_least_one = wanted.at_least_one || first.size_bytes() <= wanted.max_bytes;
-            let bytes = scan::read_batches(&file, position, end, wanted.offset, max_bytes, at_least_one)?;
-            Ok(Some((position + (bytes.len() as u64) < end, bytes)))
-        };
-        let found: io::Result<_> = self.disk.reads.run(read).await;
-        Ok(found.map_err(|error| self.report(&error))?.map(|(has_more, bytes)| {
-            let Ok(first) = BatchHeader::parse(&bytes) else { return nothing_yet };
-            permit.resize(bytes.len());
-            let pieces = smallvec![Piece::Memory(Permit::attach(permit, bytes))];
-            Records { pieces, first_batch_bytes: first.size_bytes(), has_more }
-        }))
+        let mut size_bytes = wanted.max_bytes.min(DISK_READ_MAX_BYTES).min((end - from) as usize);
+        // A second round is needed only if the first batch is larger than what was reserved.
+        loop {
+            let Some(permit) = self.reserve_for_read(size_bytes, wanted).await else { return Ok(Some(nothing_yet)) };
+            let file = file.clone();
+            let read = move || {
+                let Some((position, first)) = scan::find_offset(&*file, from, end, wanted.offset)? else {
+                    return Ok(None);
+                };
+                let bytes = scan::read_batches(&file, position, end, wanted.offset, size_bytes, false)?;
+                Ok(Some((first.size_bytes(), position + (bytes.len() as u64) < end, bytes)))
+            };
+            let found: io::Result<_> = self.disk.reads.run(read).await;
+            let Some((first_batch_bytes, has_more, bytes)) = found.map_err(|error| self.report(&error))? else {
+                return Ok(None);
+            };
+            if !bytes.is_empty() {
+                let pieces = smallvec![Piece::Memory(Permit::attach(permit, bytes))];
+                return Ok(Some(Records { pieces, first_batch_bytes, has_more }));
+            }
+            if first_batch_bytes > wanted.max_bytes && !wanted.at_least_one {
+                return Ok(Some(nothing_yet));
+            }
+            size_bytes = first_batch_bytes;
+        }
+    }
+
+    /// The fetch's other partitions may hold the very memory that this needs. So only a fetch that has nothing
+    /// yet waits, and not for long.
+    async fn reserve_for_read(&self, size_bytes: usize, wanted: Wanted) -> Option<Permit> {
+        let replies = self.storage.limits.replies;
+        if !wanted.at_least_one {
+            return replies.try_reserve(size_bytes);
+        }
+        let mut permit = runtime::timeout(MEMORY_WAIT_MAX, replies.reserve(size_bytes)).await?;
+        permit.resize(size_bytes);
+        Some(permit)
     }
 
     /// A failed read loses nothing, so the folder stays in service.
