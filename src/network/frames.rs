@@ -84,13 +84,22 @@ impl Frames {
             if let Some(size_bytes) = size_bytes {
                 self.last_was_large = size_bytes > SMALL_BYTES;
                 if self.buffered.len() >= SIZE_BYTES + size_bytes {
+                    activity.receiving_since_ms.set(None);
                     self.buffered.advance(SIZE_BYTES);
                     return Poll::Ready(Ok(self.buffered.split_to(size_bytes)));
                 }
             }
             let progress = self.poll_more(context, socket, node, activity, size_bytes);
             if progress.is_pending() && self.pins_block {
-                self.keep(&self.buffered.clone());
+                let rest = std::mem::take(&mut self.buffered);
+                self.pins_block = false;
+                if !rest.is_empty() {
+                    self.buffered = Permit::attach(node.memory.requests.charge(rest.len()), rest.to_vec());
+                    // If it is large, the wait is for memory rather than for the client.
+                    if !self.last_was_large {
+                        activity.receiving_since_ms.update(|since| since.or(Some(activity.last_ms.get())));
+                    }
+                }
             }
             ready!(progress)?;
         }
@@ -125,6 +134,9 @@ impl Frames {
         let Some(permit) = budget.try_reserve(size_bytes) else {
             // The wait is ours, so it does not count as the client's idleness.
             activity.touch();
+            activity.receiving_since_ms.set(None);
+            // An idle block would stay reserved for ever.
+            Network::current().arena.take();
             return self.memory_alarm.wake_within(context, Budget::RETRY);
         };
         let mut buffer = BytesMut::with_capacity(size_bytes + SIZE_BYTES);

@@ -10,6 +10,8 @@ use super::{now, sleep};
 
 /// Reservations above this leave the last eighth alone, so that a few huge ones cannot shut out all others.
 const LARGE_BYTES: usize = 2 << 20;
+/// The last sixteenth is for those up to this size.
+const SMALL_BYTES: usize = 64 << 10;
 /// A refusal counts as a shortage for this long.
 const SHORTAGE_LASTS_MS: u64 = 1000;
 
@@ -40,7 +42,11 @@ impl Budget {
 
     /// Reserves memory that the caller cannot do without.
     pub fn try_reserve(&'static self, size_bytes: usize) -> Option<Permit> {
-        let spared_bytes = if size_bytes > LARGE_BYTES { self.limit_bytes / 8 } else { 0 };
+        let spared_bytes = match size_bytes {
+            ..=SMALL_BYTES => 0,
+            size_bytes if size_bytes <= LARGE_BYTES => self.limit_bytes / 16,
+            _ => self.limit_bytes / 8,
+        };
         let permit = self.reserve_below(self.limit_bytes - spared_bytes, size_bytes);
         if permit.is_none() {
             self.short_until_ms.store(now().monotonic_ms + SHORTAGE_LASTS_MS, Relaxed);
@@ -124,7 +130,9 @@ mod tests {
         assert!(!budget.is_short());
         assert!(budget.try_reserve(3 * MIB).is_none());
         assert!(budget.is_short());
-        assert!(budget.try_reserve(MIB).is_some());
+        let _medium = [budget.try_reserve(2 * MIB).unwrap(), budget.try_reserve(2 * MIB).unwrap()];
+        assert!(budget.try_reserve(MIB).is_none());
+        assert!(budget.try_reserve(SMALL_BYTES).is_some());
         assert!(budget.try_reserve_spare(1).is_none());
     }
 
