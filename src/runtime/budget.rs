@@ -99,6 +99,17 @@ impl Permit {
         Bytes::from_owner(Reserved(bytes, permit))
     }
 
+    /// Returns once someone is refused by the budget that `permit` is from, and never if there is none.
+    pub async fn until_wanted(permit: Option<&Self>) {
+        let Some(Self { budget, .. }) = permit else { return std::future::pending().await };
+        loop {
+            sleep(Duration::from_millis(SHORTAGE_LASTS_MS / 2)).await;
+            if budget.is_short() {
+                return;
+            }
+        }
+    }
+
     /// Corrects the reservation to what was really allocated.
     pub fn resize(&mut self, size_bytes: usize) {
         *self = self.budget.charge(size_bytes);

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 
@@ -18,7 +19,7 @@ use self::encode::Reply;
 use self::session::{Session, TopicKey};
 use super::{Context, Output, Refusal, Request, decode};
 use crate::purgatory::FetchWait;
-use crate::runtime::{self, lanes::Waiter};
+use crate::runtime::{self, Permit, lanes::Waiter};
 use crate::shard::{ByShard, Fetched, Read, Shard};
 
 pub const VERSIONS: RangeInclusive<i16> = 4..=18;
@@ -42,7 +43,7 @@ pub async fn answer(
     output: &mut Output,
 ) -> Result<(), Refusal> {
     let node = context.shard.node;
-    let (request, _permit) = decode::<FetchRequest>(&node.memory, frame, head.version).await?;
+    let (request, permit) = decode::<FetchRequest>(&node.memory, frame, head.version).await?;
     node.memory.room_for_reply().await;
     let max_bytes = at_least_zero(request.max_bytes).min(node.config.fetch_max_bytes);
     let limits = Limits {
@@ -54,7 +55,7 @@ pub async fn answer(
     let mut reply = Reply::new(head.correlation_id, head.version, request.isolation_level == READ_COMMITTED);
     match sessions.take(request, head.version >= TOPIC_IDS_SINCE, node.session_room()) {
         Ok(mut session) => {
-            let fetched = fetch(context.shard, &session, limits).await;
+            let fetched = fetch(context.shard, &session, limits, permit.as_ref()).await;
             reply.session_id = session.id();
             reply.partitions = session.select(fetched);
             sessions.put_back(session);
@@ -79,7 +80,12 @@ impl Drop for Parked {
     }
 }
 
-async fn fetch(shard: &'static Shard, session: &Session, limits: Limits) -> Vec<Result<Fetched, ResponseError>> {
+async fn fetch(
+    shard: &'static Shard,
+    session: &Session,
+    limits: Limits,
+    permit: Option<&Permit>,
+) -> Vec<Result<Fetched, ResponseError>> {
     if limits.min_bytes > 0 && !limits.max_wait.is_zero() && !session.is_empty() {
         let waiter = Waiter::default();
         let waker = waiter.remote();
@@ -93,7 +99,8 @@ async fn fetch(shard: &'static Shard, session: &Session, limits: Limits) -> Vec<
             waiter.register(context);
             if parked.0.is_over() { Poll::Ready(()) } else { Poll::Pending }
         });
-        runtime::timeout(limits.max_wait, over).await;
+        // A fetch may always be answered early, and must not sit on memory that others wait for.
+        runtime::timeout(limits.max_wait, over.or(Permit::until_wanted(permit))).await;
     }
     read(shard, session, limits, None).await
 }
