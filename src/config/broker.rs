@@ -102,14 +102,10 @@ pub struct BrokerConfig {
 
     pub log_retention_check_interval_ms: u64,
     pub log_initial_task_delay_ms: u64,
-    pub log_segment_delete_delay_ms: u64,
     pub log_flush_offset_checkpoint_interval_ms: u64,
-    /// `None` when no interval is set.
-    pub log_flush_scheduler_interval_ms: Option<u64>,
     pub num_recovery_threads_per_data_dir: usize,
     pub producer_id_expiration_ms: i64,
     pub producer_id_expiration_check_interval_ms: u64,
-    pub transaction_max_timeout_ms: i32,
     /// `metadata.log.max.record.bytes.between.snapshots`.
     pub metadata_snapshot_threshold_bytes: u64,
 
@@ -183,7 +179,6 @@ impl BrokerConfig {
             socket_send_buffer_bytes: buffer_bytes("socket.send.buffer.bytes"),
             socket_receive_buffer_bytes: buffer_bytes("socket.receive.buffer.bytes"),
             connections_max_idle_ms: interval_ms("connections.max.idle.ms"),
-            log_flush_scheduler_interval_ms: interval_ms("log.flush.scheduler.interval.ms"),
             max_connections_per_ip_overrides: per_ip_overrides?,
             fetch_session_slots: settings.get("max.incremental.fetch.session.cache.slots"),
             metadata_snapshot_threshold_bytes: settings.get("metadata.log.max.record.bytes.between.snapshots"),
@@ -200,12 +195,10 @@ impl BrokerConfig {
             max_request_partition_size_limit: settings.get("max.request.partition.size.limit"),
             log_retention_check_interval_ms: settings.get("log.retention.check.interval.ms"),
             log_initial_task_delay_ms: settings.get("log.initial.task.delay.ms"),
-            log_segment_delete_delay_ms: settings.get("log.segment.delete.delay.ms"),
             log_flush_offset_checkpoint_interval_ms: settings.get("log.flush.offset.checkpoint.interval.ms"),
             num_recovery_threads_per_data_dir: settings.get("num.recovery.threads.per.data.dir"),
             producer_id_expiration_ms: settings.get("producer.id.expiration.ms"),
             producer_id_expiration_check_interval_ms: settings.get("producer.id.expiration.check.interval.ms"),
-            transaction_max_timeout_ms: settings.get("transaction.max.timeout.ms"),
             groups: Arc::new(GroupConfig::new(&settings)),
             topic_defaults: Arc::new(topic::defaults(&settings)),
             settings,
