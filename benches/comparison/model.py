@@ -18,11 +18,12 @@ class Scale:
     # The share of its full amount of work that a workload with a fixed amount does.
     share: float
     idle_s: float
+    saturation_s: float
 
 
-FULL = Scale(flood_s=2, flood_max_mib=2048, share=1, idle_s=3)
-QUICK = Scale(flood_s=1, flood_max_mib=1024, share=0.4, idle_s=2)
-WARM_UP = Scale(flood_s=1.5, flood_max_mib=1024, share=0.25, idle_s=0)
+FULL = Scale(flood_s=2, flood_max_mib=2048, share=1, idle_s=3, saturation_s=600)
+QUICK = Scale(flood_s=1, flood_max_mib=1024, share=0.4, idle_s=2, saturation_s=10)
+WARM_UP = Scale(flood_s=1.5, flood_max_mib=1024, share=0.25, idle_s=0, saturation_s=0)
 
 
 @dataclass(frozen=True)
@@ -59,3 +60,7 @@ class Suite:
     # Apache counts as warm once this figure has stopped falling. A suite without one is measured
     # cold: each workload gets a broker of its own, on default settings, and launches it itself.
     warm_up_cost: Figure | None
+    nodes: int = 1
+    # False where Ringway is judged against itself.
+    includes_apache: bool = True
+    is_repeated: bool = True

@@ -1,4 +1,4 @@
-"""The order of a comparison: cold suites, Apache's warm-up, then rounds in each placement.
+"""The order of a comparison: cold suites, then for each size of cluster, warm-up and rounds.
 
 Within a round the brokers take turns on each workload, and the one that goes first alternates, so
 that a machine whose speed drifts favours neither.
@@ -23,10 +23,12 @@ WARM_PASSES = 2
 WARM_GAIN = 0.03
 RESERVE_MARGIN_MIB = 128
 
+Workloads = Sequence[tuple[Suite, str]]
+
 
 @dataclass(frozen=True)
 class Plan:
-    workloads: Sequence[tuple[Suite, str]]
+    workloads: Workloads
     kinds: Sequence[str]
     # Unpinned comes first, because Apache is pinned while it runs and stays so.
     placements: Sequence[Placement]
@@ -42,51 +44,57 @@ class Schedule:
         self.plan, self.results = plan, results
         self.cold = [(suite, name) for suite, name in plan.workloads if not suite.warm_up_cost]
         self.warm = [(suite, name) for suite, name in plan.workloads if suite.warm_up_cost]
-        per_round = len(self.cold) + len(self.warm) * len(plan.placements)
-        self.total, self.done = per_round * plan.rounds * len(plan.kinds), 0
+        cold, warm = (len(list(self._turns(each))) for each in (self.cold, self.warm))
+        self.total, self.done = cold + warm * len(plan.placements), 0
         self.started = time.monotonic()
 
     def run(self) -> None:
         for suite, name, kind in self._turns(self.cold):
-            with self._broker(kind, {}, Placement.UNPINNED) as broker:
+            with self._broker(kind, {}, Placement.UNPINNED, suite.nodes) as broker:
                 self._measure(suite, name, broker)
-        if not self.warm:
-            return
+        for nodes in sorted({suite.nodes for suite, _ in self.warm}):
+            self._run_warm([each for each in self.warm if each[0].nodes == nodes], nodes)
+
+    def _run_warm(self, workloads: Workloads, nodes: int) -> None:
         reserve = Reserve((self.plan.scale.flood_max_mib + RESERVE_MARGIN_MIB) * MIB)
         steady_memory = reserve.feeding_the_page_cache if self.plan.reserve_memory else nullcontext
         with ExitStack() as whole_run:
             brokers = {}
             if APACHE in self.plan.kinds:
-                brokers[APACHE] = whole_run.enter_context(self._running(APACHE, Placement.UNPINNED))
-                self._warm_up(brokers[APACHE])
+                apache = self._running(APACHE, Placement.UNPINNED, nodes)
+                brokers[APACHE] = whole_run.enter_context(apache)
+                self._warm_up(brokers[APACHE], workloads)
             for placement in self.plan.placements:
                 with ExitStack() as this_placement:
                     if APACHE in brokers and placement is Placement.PINNED:
                         brokers[APACHE].pin_apache()
                         brokers[APACHE].settle()
                     if RINGWAY in self.plan.kinds:
-                        ringway = self._running(RINGWAY, placement)
+                        ringway = self._running(RINGWAY, placement, nodes)
                         brokers[RINGWAY] = this_placement.enter_context(ringway)
-                    for suite, name, kind in self._turns(self.warm):
+                    for suite, name, kind in self._turns(workloads):
                         with steady_memory():
                             self._measure(suite, name, brokers[kind])
                         brokers[kind].settle()
 
-    def _turns(self, workloads: Sequence[tuple[Suite, str]]) -> Iterator[tuple[Suite, str, str]]:
+    def _turns(self, workloads: Workloads) -> Iterator[tuple[Suite, str, str]]:
         for round_index in range(self.plan.rounds):
             kinds = self.plan.kinds[:: -1 if round_index % 2 else 1]
-            yield from ((suite, name, kind) for suite, name in workloads for kind in kinds)
+            for (suite, name), kind in itertools.product(workloads, kinds):
+                is_due = suite.is_repeated or round_index == 0
+                if is_due and (suite.includes_apache or kind == RINGWAY):
+                    yield suite, name, kind
 
     def _broker(
-        self, kind: str, settings: Mapping[str, object], placement: Placement
+        self, kind: str, settings: Mapping[str, object], placement: Placement, nodes: int
     ) -> closing[Broker]:
         own = self.plan.ringway_settings if kind == RINGWAY else {}
-        return closing(Broker(kind, {**settings, **own}, placement))
+        return closing(Broker(kind, {**settings, **own}, placement, nodes))
 
     @contextmanager
-    def _running(self, kind: str, placement: Placement) -> Iterator[Broker]:
-        with self._broker(kind, TUNED_SETTINGS, placement) as broker:
-            broker.node.start()
+    def _running(self, kind: str, placement: Placement, nodes: int) -> Iterator[Broker]:
+        with self._broker(kind, TUNED_SETTINGS, placement, nodes) as broker:
+            broker.start()
             # Keeps the cost of a broker's first write out of every figure.
             broker.flood("write-each", "--create", "--topic", "first")
             broker.settle()
@@ -106,12 +114,12 @@ class Schedule:
             outcome = _summary(sample)
         self._progress(f"{self.done}/{self.total} {label}: {outcome}")
 
-    def _warm_up(self, apache: Broker) -> None:
+    def _warm_up(self, apache: Broker, workloads: Workloads) -> None:
         """Runs every workload on all cores, pass after pass, until they stop getting cheaper."""
         started, best, passes_without_gain = time.monotonic(), math.inf, 0
         for passes in itertools.count(1):
             costs = []
-            for suite, name in self.warm:
+            for suite, name in workloads:
                 assert suite.warm_up_cost is not None
                 sample = suite.workloads[name](apache, WARM_UP)
                 costs.append(sample[suite.warm_up_cost])
@@ -124,7 +132,8 @@ class Schedule:
                 break
         ending = "it had stopped improving" if passes_without_gain else "IT WAS STILL IMPROVING"
         self.results.conditions.append(
-            f"Apache was warmed on all cores for {elapsed_s:.0f} s; after pass {passes} {ending}."
+            f"Apache on {len(apache.nodes)} node(s) was warmed on all cores for {elapsed_s:.0f} s; "
+            f"after pass {passes} {ending}."
         )
         apache.settle()
 

@@ -9,9 +9,14 @@ use bytes::{BufMut, Bytes};
 /// The base offset and the length, which the length itself does not count.
 pub const PREFIX_BYTES: usize = 12;
 pub const HEADER_BYTES: usize = 61;
+const CRC_AT: usize = 17;
+pub const ATTRIBUTES_AT: usize = 21;
 pub const LAST_OFFSET_DELTA_AT: usize = 23;
+const PRODUCER_AT: usize = 43;
 pub const RECORD_COUNT_AT: usize = 57;
 const MAGIC: u8 = 2;
+const TRANSACTIONAL: i16 = 0x10;
+pub const CONTROL: i16 = 0x20;
 
 /// A batch of `records` records without keys, whose values are random.
 pub fn build(records: i32, value_bytes: usize) -> Bytes {
@@ -57,6 +62,19 @@ pub fn build_with(keys: impl ExactSizeIterator<Item = Option<u64>>, value_bytes:
     batch.put_i64(0); // Base offset.
     batch.put_u32(counted.len() as u32);
     batch.extend(counted);
+    batch.into()
+}
+
+/// `batch` as the first that a transactional producer sends to a partition in this epoch.
+pub fn in_transaction(batch: &[u8], producer_id: i64, epoch: i16) -> Bytes {
+    let mut batch = batch.to_vec();
+    (&mut batch[ATTRIBUTES_AT..]).put_i16(TRANSACTIONAL);
+    let mut producer = &mut batch[PRODUCER_AT..];
+    producer.put_i64(producer_id);
+    producer.put_i16(epoch);
+    producer.put_i32(0); // First sequence.
+    let crc = crc32c::crc32c(&batch[ATTRIBUTES_AT..]);
+    (&mut batch[CRC_AT..]).put_u32(crc);
     batch.into()
 }
 

@@ -15,6 +15,7 @@ use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsRe
 use serde_json::{Value, json};
 
 use crate::connection::{Call, PATIENCE, call, check, connect};
+use crate::measure::p99;
 use crate::topic::{FIRST_KEY, Topic};
 use crate::{Result, batch, fetch, produce};
 
@@ -59,10 +60,7 @@ pub fn run(broker: SocketAddr, log: &Topic, probed: &Topic, log_bytes: u64) -> R
         Ok(())
     })?;
 
-    let left = fetch::read_back(broker, log, 1)?.records;
-    if left != survivors {
-        return Err(format!("compaction left {left} records, and should have left {survivors}").into());
-    }
+    fetch::read_back(broker, log, 1)?.expect_records(survivors)?;
     Ok(json!({
         "seconds": elapsed.as_secs_f64(),
         "p99_before_ms": p99_before.as_secs_f64() * 1e3,
@@ -115,8 +113,7 @@ fn probe(socket: &TcpStream, probed: &Topic, done: &AtomicBool) -> Result<Durati
         latencies.push(due.elapsed());
         due += PROBE_INTERVAL;
     }
-    latencies.sort();
-    Ok(latencies[latencies.len() * 99 / 100])
+    Ok(p99(latencies))
 }
 
 /// Appends to partition 0, and returns the offset given.

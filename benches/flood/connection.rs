@@ -92,7 +92,8 @@ impl Retries {
 
     /// Pauses after an error that may pass, and fails on any other.
     pub fn succeeded(&self, request_name: &str, error_code: i16) -> Result<bool> {
-        let may_pass = ResponseError::try_from_code(error_code).is_some_and(|error| error.is_retriable());
+        let may_pass = ResponseError::try_from_code(error_code)
+            .is_some_and(|error| error.is_retriable() || error == ResponseError::ConcurrentTransactions);
         match check(request_name, error_code) {
             Err(cause) if may_pass => self.pause(cause).map(|()| false),
             result => result.map(|()| true),

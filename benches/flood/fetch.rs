@@ -11,12 +11,12 @@ use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 
 use crate::Result;
-use crate::batch::{HEADER_BYTES, LAST_OFFSET_DELTA_AT, PREFIX_BYTES, RECORD_COUNT_AT};
+use crate::batch::{ATTRIBUTES_AT, CONTROL, HEADER_BYTES, LAST_OFFSET_DELTA_AT, PREFIX_BYTES, RECORD_COUNT_AT};
 use crate::connection::{Call, check, connect, frame};
 use crate::measure::{Measurement, Meter, Tally};
 use crate::replay::{Limit, Receiver, Stream, replay};
 use crate::skim::{Frame, Skimmer};
-use crate::topic::Topic;
+use crate::topic::{Leader, Topic};
 
 const PARTITION_MAX_BYTES: i32 = 1 << 20;
 /// The Java consumer's default.
@@ -27,10 +27,22 @@ impl Call for FetchRequest {
     const VERSION: i16 = 12;
 }
 
+type Frames = Vec<Vec<u8>>;
+
 pub struct Log {
+    /// Without transactions' markers.
     pub records: u64,
-    /// For each reader, the requests that took its partitions from start to end.
-    requests: Vec<Vec<Vec<u8>>>,
+    /// For each reader, its broker and the requests that took its partitions from start to end.
+    requests: Vec<(SocketAddr, Frames)>,
+}
+
+impl Log {
+    pub fn expect_records(&self, expected: u64) -> Result<()> {
+        match self.records {
+            found if found == expected => Ok(()),
+            found => Err(format!("the topic should hold {expected} records, but {found} were read back").into()),
+        }
+    }
 }
 
 /// One partition's part of a reply.
@@ -41,26 +53,34 @@ struct Part {
     offsets: Option<Range<i64>>,
 }
 
-/// Reads every partition from offset 0 to its high watermark, dealt out among `readers`.
+/// Reads every partition from offset 0 to its high watermark, dealt out among `readers` for each leader.
 pub fn read_back(broker: SocketAddr, topic: &Topic, readers: usize) -> Result<Log> {
-    let (mut socket, mut skimmer, mut tally) = (connect(broker)?, Skimmer::new(), Tally::default());
-    let mut requests = vec![Vec::new(); readers];
-    for (reader, requests) in requests.iter_mut().enumerate() {
-        let mut unread = Vec::from_iter((0..topic.partitions).skip(reader).step_by(readers).map(|index| (index, 0)));
-        while !unread.is_empty() {
-            let request = frame(&request(topic, &unread))?;
-            socket.write_all(&request)?;
-            requests.push(request);
-            let before = unread.clone();
-            for part in read_reply(skimmer.next_frame(&socket)?, &mut tally)? {
-                advance(&mut unread, part)?;
-            }
-            if unread == before {
-                return Err("a Fetch from below the high watermark returned no records".into());
-            }
+    let (mut tally, mut requests) = (Tally::default(), Vec::new());
+    for Leader { address, partitions } in topic.leaders(broker)? {
+        for reader in 0..readers {
+            let unread = partitions.iter().skip(reader).step_by(readers).map(|&index| (index, 0));
+            requests.push((address, read_to_end(address, topic, unread.collect(), &mut tally)?));
         }
     }
     Ok(Log { records: tally.records, requests })
+}
+
+/// Returns the requests that it took.
+fn read_to_end(leader: SocketAddr, topic: &Topic, mut unread: Vec<(i32, i64)>, tally: &mut Tally) -> Result<Frames> {
+    let (mut socket, mut skimmer, mut requests) = (connect(leader)?, Skimmer::new(), Vec::new());
+    while !unread.is_empty() {
+        let request = frame(&request(topic, &unread))?;
+        socket.write_all(&request)?;
+        requests.push(request);
+        let before = unread.clone();
+        for part in read_reply(skimmer.next_frame(&socket)?, tally)? {
+            advance(&mut unread, part)?;
+        }
+        if unread == before {
+            return Err("a Fetch from below the high watermark returned no records".into());
+        }
+    }
+    Ok(requests)
 }
 
 /// Moves a partition's next offset past `part`, and drops the partition once it is read to the end.
@@ -87,8 +107,8 @@ pub fn holds(mut socket: &TcpStream, topic: &Topic, offset: i64) -> Result<bool>
     Ok(!parts.iter().flat_map(|part| &part.offsets).any(|offsets| offsets.start > offset))
 }
 
-pub fn flood(broker: SocketAddr, log: &Log, limit: Limit, meter: Meter) -> Result<Measurement> {
-    let streams = log.requests.iter().map(|frames| Stream::open(broker, frames, 0, Skimmer::new()));
+pub fn flood(log: &Log, limit: Limit, meter: Meter) -> Result<Measurement> {
+    let streams = log.requests.iter().map(|(leader, frames)| Stream::open(*leader, frames, 0, Skimmer::new()));
     replay(streams.collect::<Result<_>>()?, limit, meter)
 }
 
@@ -150,7 +170,8 @@ fn read_batches(frame: &mut Frame, tally: &mut Tally) -> Result<Option<Range<i64
         let mut prefix = &header[..PREFIX_BYTES];
         let (base_offset, batch_bytes) = (prefix.get_i64(), PREFIX_BYTES + prefix.get_u32() as usize);
         let last_offset_delta = (&header[LAST_OFFSET_DELTA_AT..]).get_u32();
-        let records = (&header[RECORD_COUNT_AT..]).get_u32();
+        let is_marker = (&header[ATTRIBUTES_AT..]).get_i16() & CONTROL != 0;
+        let records = if is_marker { 0 } else { (&header[RECORD_COUNT_AT..]).get_u32() };
         let body_bytes = batch_bytes.checked_sub(HEADER_BYTES).ok_or("a batch is shorter than its header")?;
         if body_bytes > left_bytes {
             break;

@@ -14,6 +14,7 @@ mod produce;
 mod replay;
 mod skim;
 mod topic;
+mod transaction;
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
@@ -42,9 +43,9 @@ const MAX_MEMBERS: i64 = 2000;
 const COMMITTED_PARTITIONS: i32 = 3;
 
 #[derive(Parser)]
-#[command(about = "Floods a one-node Kafka cluster with ready-made requests")]
+#[command(about = "Floods a Kafka cluster with ready-made requests")]
 struct Options {
-    /// The broker's address.
+    /// A broker's address. Groups, transactions and compaction are measured on a cluster of one.
     #[arg(long, global = true, default_value = "127.0.0.1:9092")]
     bootstrap: SocketAddr,
     #[command(subcommand)]
@@ -69,6 +70,8 @@ enum Command {
     },
     /// Floods the group coordinator with offset commits.
     Commits(Run),
+    /// Commits transactions of one record each, from many producers at once.
+    Transactions(Run),
     /// Times a new classic group until each of its members holds a partition.
     Settle {
         #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(i32).range(1..=MAX_MEMBERS))]
@@ -104,9 +107,9 @@ struct Run {
     /// Stop sending after writing this much.
     #[arg(long, default_value_t = 2048)]
     max_mib: u32,
-    /// Also report this process's CPU time during the flood.
-    #[arg(long)]
-    broker_pid: Option<u32>,
+    /// Also report these processes' CPU time during the flood.
+    #[arg(long, num_args = 1..)]
+    broker_pid: Vec<u32>,
 }
 
 impl Run {
@@ -114,8 +117,8 @@ impl Run {
         Ok(Limit { duration: Duration::try_from_secs_f64(self.seconds)?, bytes: u64::from(self.max_mib) * MIB })
     }
 
-    fn meter(&self) -> Meter {
-        Meter { broker_pid: self.broker_pid }
+    fn meter(&self) -> Meter<'_> {
+        Meter { broker_pids: &self.broker_pid }
     }
 }
 
@@ -169,6 +172,9 @@ fn execute(Options { bootstrap, command }: Options) -> Result<Value> {
         Command::Commits(run) => Topic::temporary(bootstrap, COMMITTED_PARTITIONS, |topic| {
             Ok(group::commit_flood(bootstrap, topic, run.limit()?, run.meter())?.to_json())
         }),
+        Command::Transactions(run) => Topic::temporary(bootstrap, transaction::PRODUCERS, |topic| {
+            transaction::flood(bootstrap, topic, run.limit()?.duration, run.meter())
+        }),
         Command::Settle { members, groups } => Topic::temporary(bootstrap, members, |topic| {
             let mut times = (0..groups).map(|_| group::settle(bootstrap, topic)).collect::<Result<Vec<_>>>()?;
             times.sort();
@@ -202,16 +208,13 @@ fn run_flood(broker: SocketAddr, topic: &Topic, flood: Flood, run: &Run) -> Resu
     let written = produce::flood(broker, topic, shape, limit, meter)?;
 
     let log = fetch::read_back(broker, topic, shape.connections)?;
-    let acknowledged = written.tally.records + topic.partitions as u64;
-    if log.records != acknowledged {
-        return Err(format!("{acknowledged} records were acknowledged, but {} were read back", log.records).into());
-    }
+    log.expect_records(written.tally.records + topic.partitions as u64)?;
     if flood != Flood::Fetch {
         return Ok(written.to_json());
     }
     // Writing the log back to disk is no part of the cost of reading it.
     rustix::fs::sync();
-    Ok(fetch::flood(broker, &log, Limit { duration, bytes: u64::MAX }, meter)?.to_json())
+    Ok(fetch::flood(&log, Limit { duration, bytes: u64::MAX }, meter)?.to_json())
 }
 
 fn unix_seconds() -> Result<f64> {

@@ -1,6 +1,6 @@
 //! What a flood achieved, and what it cost the client and the broker.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -16,8 +16,8 @@ pub struct Tally {
 }
 
 #[derive(Clone, Copy)]
-pub struct Meter {
-    pub broker_pid: Option<u32>,
+pub struct Meter<'a> {
+    pub broker_pids: &'a [u32],
 }
 
 pub struct Measurement {
@@ -27,17 +27,17 @@ pub struct Measurement {
     broker_cpu_s: Option<f64>,
 }
 
-impl Meter {
+impl Meter<'_> {
     pub fn measure(self, work: impl FnOnce() -> Result<Tally>) -> Result<Measurement> {
         let client_cpu = || cpu_seconds(std::process::id());
-        let broker_cpu = || self.broker_pid.map(cpu_seconds).transpose();
+        let broker_cpu = || self.broker_pids.iter().map(|pid| cpu_seconds(*pid)).sum::<Result<f64>>();
         let (client_before, broker_before, started) = (client_cpu()?, broker_cpu()?, Instant::now());
         let tally = work()?;
         Ok(Measurement {
             tally,
             elapsed_s: started.elapsed().as_secs_f64(),
             client_cpu_s: client_cpu()? - client_before,
-            broker_cpu_s: broker_cpu()?.zip(broker_before).map(|(after, before)| after - before),
+            broker_cpu_s: (!self.broker_pids.is_empty()).then_some(broker_cpu()? - broker_before),
         })
     }
 }
@@ -58,6 +58,11 @@ impl Measurement {
             "broker_cpu_s_per_gib": self.broker_cpu_s.filter(|_| mib > 0.0).map(|cpu_s| rounded(cpu_s * 1024.0 / mib)),
         })
     }
+}
+
+pub fn p99(mut latencies: Vec<Duration>) -> Duration {
+    latencies.sort();
+    latencies.get(latencies.len() * 99 / 100).copied().unwrap_or_default()
 }
 
 /// User and system time of all of a process's threads, ended ones and io_uring workers included.

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use crate::connection::{Call, PATIENCE_MS, check, decode, frame};
 use crate::measure::{Measurement, Meter, Tally};
 use crate::replay::{Limit, SmallReplies, Stream, replay};
-use crate::topic::Topic;
+use crate::topic::{Leader, Topic};
 use crate::{Result, batch};
 
 impl Call for ProduceRequest {
@@ -28,23 +28,31 @@ pub struct Shape {
 }
 
 /// Every connection walks all the partitions in turn, each from another starting point.
+///
+/// In a cluster each leader gets that many connections, with requests for its own partitions, as from real clients.
 pub fn flood(broker: SocketAddr, topic: &Topic, shape: Shape, limit: Limit, meter: Meter) -> Result<Measurement> {
     let batch = batch::build(shape.records_per_batch, shape.value_bytes);
-    let frames = Vec::from_iter(0..shape.partitions)
-        .chunks_exact(shape.batches_per_request)
-        .map(|partitions| frame(&request(topic, partitions, &batch)))
-        .collect::<Result<Vec<_>>>()?;
-    let count = |reply: &[u8], tally: &mut Tally| {
-        for answer in answers(&decode::<ProduceRequest>(reply)?, shape.batches_per_request)? {
-            check("Produce", answer.error_code)?;
+    let mut routes = Vec::new();
+    for Leader { address, partitions } in topic.leaders(broker)? {
+        let batches = shape.batches_per_request.min(partitions.len());
+        let frames = partitions.chunks_exact(batches).map(|partitions| frame(&request(topic, partitions, &batch)));
+        routes.push((address, batches, frames.collect::<Result<Vec<_>>>()?));
+    }
+    let (mut streams, batch_bytes) = (Vec::new(), batch.len());
+    for &(address, batches, ref frames) in &routes {
+        let count = move |reply: &[u8], tally: &mut Tally| {
+            for answer in answers(&decode::<ProduceRequest>(reply)?, batches)? {
+                check("Produce", answer.error_code)?;
+            }
+            tally.records += batches as u64 * shape.records_per_batch as u64;
+            tally.bytes += (batches * batch_bytes) as u64;
+            Ok(())
+        };
+        for index in 0..shape.connections {
+            let first = index * frames.len() / shape.connections;
+            streams.push(Stream::open(address, frames, first, SmallReplies::new(count))?);
         }
-        tally.records += shape.batches_per_request as u64 * shape.records_per_batch as u64;
-        tally.bytes += (shape.batches_per_request * batch.len()) as u64;
-        Ok(())
-    };
-    let streams = (0..shape.connections)
-        .map(|index| Stream::open(broker, &frames, index * frames.len() / shape.connections, SmallReplies::new(count)))
-        .collect::<Result<_>>()?;
+    }
     replay(streams, limit, meter)
 }
 

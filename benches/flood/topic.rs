@@ -1,19 +1,22 @@
-//! Creating a topic, getting a first write into each partition, and deleting it.
+//! Creating a topic, finding its leaders, getting a first write into each partition, and deleting it.
 
-use std::net::{SocketAddr, TcpStream};
+use std::collections::BTreeSet;
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 
 use clap::Args;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
-use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest, TopicName};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest, MetadataRequest, TopicName};
 
 use crate::connection::{Call, PATIENCE_MS, Retries, call, check, connect};
-use crate::{Result, batch, produce};
+use crate::{Error, Result, batch, produce};
 
 const MAX_PARTITIONS: i64 = 1_000_000;
 const PARTITIONS_PER_WRITE: usize = 500;
 /// A compacted topic takes no record without a key.
 pub const FIRST_KEY: u64 = u64::MAX;
 const FIRST_VALUE_BYTES: usize = 100;
+const BROKERS_DEFAULT: i16 = -1;
 
 impl Call for CreateTopicsRequest {
     const VERSION: i16 = 7;
@@ -21,6 +24,16 @@ impl Call for CreateTopicsRequest {
 
 impl Call for DeleteTopicsRequest {
     const VERSION: i16 = 5;
+}
+
+impl Call for MetadataRequest {
+    const VERSION: i16 = 12;
+}
+
+/// A broker, and the partitions of one topic that it leads.
+pub struct Leader {
+    pub address: SocketAddr,
+    pub partitions: Vec<i32>,
 }
 
 #[derive(Args)]
@@ -59,24 +72,61 @@ impl Topic {
         };
         while create && !retries.succeeded("CreateTopics", self.create(&socket)?)? {}
 
-        let batch = batch::build_with([Some(FIRST_KEY)].into_iter(), FIRST_VALUE_BYTES, batch::now_ms());
-        let mut waiting = Vec::from_iter(0..self.partitions);
-        let mut lowest_offset = i64::MAX;
+        let (mut waiting, mut lowest_offset) = (BTreeSet::from_iter(0..self.partitions), i64::MAX);
         while !waiting.is_empty() {
-            let partitions = waiting.split_off(waiting.len().saturating_sub(PARTITIONS_PER_WRITE));
-            let response = call(&socket, &produce::request(self, &partitions, &batch))?;
-            let mut error_code = 0;
-            for answer in produce::answers(&response, partitions.len())? {
-                if answer.error_code == 0 {
-                    lowest_offset = lowest_offset.min(answer.base_offset);
-                } else {
-                    waiting.push(answer.index);
-                    error_code = answer.error_code;
-                }
+            let mut cause = Error::from(format!("a partition of {} has no leader", self.name));
+            for leader in self.known_leaders(&socket)? {
+                cause = self.write_to(&leader, &mut waiting, &mut lowest_offset).err().unwrap_or(cause);
             }
-            retries.succeeded("Produce", error_code)?;
+            if !waiting.is_empty() {
+                retries.pause(cause)?;
+            }
         }
         Ok(lowest_offset)
+    }
+
+    /// Tries once each of the leader's partitions that is still `waiting`.
+    fn write_to(&self, leader: &Leader, waiting: &mut BTreeSet<i32>, lowest_offset: &mut i64) -> Result<()> {
+        let batch = batch::build_with([Some(FIRST_KEY)].into_iter(), FIRST_VALUE_BYTES, batch::now_ms());
+        let (socket, mut outcome) = (connect(leader.address)?, Ok(()));
+        let own = Vec::from_iter(leader.partitions.iter().copied().filter(|partition| waiting.contains(partition)));
+        for partitions in own.chunks(PARTITIONS_PER_WRITE) {
+            let response = call(&socket, &produce::request(self, partitions, &batch))?;
+            for answer in produce::answers(&response, partitions.len())? {
+                if answer.error_code == 0 {
+                    *lowest_offset = answer.base_offset.min(*lowest_offset);
+                    waiting.remove(&answer.index);
+                } else {
+                    outcome = check("Produce", answer.error_code);
+                }
+            }
+        }
+        outcome
+    }
+
+    /// Fails unless every partition has a leader.
+    pub fn leaders(&self, broker: SocketAddr) -> Result<Vec<Leader>> {
+        let leaders = self.known_leaders(&connect(broker)?)?;
+        match leaders.iter().map(|leader| leader.partitions.len()).sum::<usize>() {
+            led if led == self.partitions as usize => Ok(leaders),
+            led => Err(format!("{led} partitions of {} have a leader, not {}", self.name, self.partitions).into()),
+        }
+    }
+
+    fn known_leaders(&self, socket: &TcpStream) -> Result<Vec<Leader>> {
+        let topic = MetadataRequestTopic::default().with_name(Some(self.wire_name()));
+        let request = MetadataRequest::default().with_topics(Some(vec![topic])).with_allow_auto_topic_creation(false);
+        let (response, mut leaders) = (call(socket, &request)?, Vec::new());
+        for broker in &response.brokers {
+            let all = response.topics.iter().flat_map(|topic| &topic.partitions);
+            let mut partitions =
+                Vec::from_iter(all.filter(|it| it.leader_id == broker.node_id).map(|it| it.partition_index));
+            partitions.sort();
+            let address = (broker.host.as_str(), u16::try_from(broker.port)?).to_socket_addrs()?.next();
+            let address = address.ok_or_else(|| format!("{} has no address", broker.host))?;
+            leaders.extend((!partitions.is_empty()).then_some(Leader { address, partitions }));
+        }
+        Ok(leaders)
     }
 
     /// Returns the error code.
@@ -84,7 +134,7 @@ impl Topic {
         let topic = CreatableTopic::default()
             .with_name(self.wire_name())
             .with_num_partitions(self.partitions)
-            .with_replication_factor(1);
+            .with_replication_factor(BROKERS_DEFAULT);
         let request = CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(PATIENCE_MS);
         Ok(call(socket, &request)?.topics.first().ok_or("CreateTopics was answered for no topic")?.error_code)
     }

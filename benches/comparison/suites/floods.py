@@ -17,8 +17,8 @@ NAMES = [
 
 
 def flood(name: str, broker: Broker, scale: Scale) -> Sample:
-    limits = ["--seconds", scale.flood_s, "--max-mib", scale.flood_max_mib]
-    report = broker.flood("run", name, *limits, "--broker-pid", broker.node.pid)
+    limits = ["--seconds", scale.flood_s, "--max-mib", scale.flood_max_mib // len(broker.nodes)]
+    report = broker.flood("run", name, *limits, "--broker-pid", *broker.pids)
     return {
         THROUGHPUT: report["mib_per_s"],
         BROKER_CPU: report["broker_cpu_s_per_gib"],

@@ -18,7 +18,7 @@ P99_GROWTH = Figure("Produce p99, meanwhile / before", compared=False)
 
 
 def commits(broker: Broker, scale: Scale) -> Sample:
-    report = broker.flood("commits", "--seconds", scale.flood_s, "--broker-pid", broker.node.pid)
+    report = broker.flood("commits", "--seconds", scale.flood_s, "--broker-pid", *broker.pids)
     return {
         COMMIT_RATE: report["requests_per_s"],
         COMMIT_CPU: 1e6 * report["broker_cpu_share"] / report["requests_per_s"],

@@ -21,6 +21,7 @@ class Produce:
     value_bytes: int
     records: int
     properties: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
 
     def __call__(self, broker: Broker, scale: Scale) -> Sample:
         records = int(self.records * scale.share)
@@ -34,7 +35,7 @@ class Produce:
             cpu_before_s = broker.cpu_seconds()
             output = broker.tool(
                 "kafka-producer-perf-test",
-                *("--topic", topic, "--num-records", records, "--throughput", -1),
+                *("--topic", topic, "--num-records", records, "--throughput", -1, *self.options),
                 *("--payload-file", payloads, "--command-property", "acks=all", *self.properties),
             )
             cpu_s = broker.cpu_seconds() - cpu_before_s
