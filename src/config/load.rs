@@ -156,7 +156,7 @@ impl Sources {
         let Some(name) = &self.profile else { return Ok(Vec::new()) };
         let Some(profile) = PROFILES.iter().find(|profile| profile.name == name) else {
             let known: String =
-                PROFILES.iter().map(|each| format!("\n    {:<12}{}", each.name, each.purpose)).collect();
+                PROFILES.iter().map(|each| format!("\n    {:<18}{}", each.name, each.purpose)).collect();
             let problem = Problem::new("", &Origin::Default, format!("--profile {name}: there is no such profile"));
             return Err(problem.hint(format!("one of these{known}")));
         };

@@ -9,7 +9,7 @@ pub(super) struct Profile {
 
 pub(super) const PROFILES: &[Profile] = &[
     Profile {
-        name: "throughput",
+        name: "high-throughput",
         purpose: "Large batches and deep queues, for bulk loads.",
         settings: &[
             ("queued.max.requests", "2000"),
@@ -18,12 +18,12 @@ pub(super) const PROFILES: &[Profile] = &[
         ],
     },
     Profile {
-        name: "latency",
+        name: "low-latency",
         purpose: "Short queues and small fetch responses, so that little waits behind other work.",
         settings: &[("queued.max.requests", "64"), ("fetch.max.bytes", "4194304")],
     },
     Profile {
-        name: "durable",
+        name: "high-durability",
         purpose: "Every produce is synced before it is acknowledged, so that a power cut loses nothing.",
         settings: &[("log.flush.interval.messages", "1")],
     },

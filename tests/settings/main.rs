@@ -57,11 +57,11 @@ fn the_two_examples_agree_and_give_no_warning() {
 #[test]
 fn each_setting_is_printed_with_its_source_and_no_secret_is() {
     let environment = [("KAFKA_NODE_ID", "5"), ("KAFKA_SSL_KEY_PASSWORD", "hunter2"), ("KAFKA_HEAP_OPTS", "-Xmx1G")];
-    let arguments = ["config/ringway.toml", "--profile", "durable", "--set", "num.partitions=9"];
+    let arguments = ["config/ringway.toml", "--profile", "high-durability", "--set", "num.partitions=9"];
     let text = printed(&check(&arguments, &environment));
     for (setting, source) in [
         ("queued.max.requests = 500 ", "# default"),
-        ("log.flush.interval.messages = 1 ", "# --profile durable"),
+        ("log.flush.interval.messages = 1 ", "# --profile high-durability"),
         ("log.dirs = ./ringway-data ", "# config/ringway.toml:"),
         ("node.id = 5 ", "# KAFKA_NODE_ID"),
         ("num.partitions = 9 ", "# --set"),
