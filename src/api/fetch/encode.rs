@@ -138,3 +138,103 @@ impl Writer {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+    use kafka_protocol::messages::fetch_response::{EpochEndOffset, FetchableTopicResponse, PartitionData};
+    use kafka_protocol::messages::{FetchResponse, TopicName};
+    use uuid::Uuid;
+
+    use super::super::{TOPIC_IDS_SINCE, VERSIONS};
+    use super::*;
+    use crate::log::Records;
+    use crate::protocol::encode_response;
+    use crate::types::{LeaderEpoch, Offset};
+
+    type Case = (Result<Fetched, ResponseError>, PartitionData);
+
+    /// Records in pieces of these sizes, as we hold them and as the crate does.
+    fn found(sizes: &[usize], is_read_committed: bool) -> (Fetched, PartitionData) {
+        let pieces: Vec<_> = sizes.iter().zip(1u8..).map(|(size, byte)| vec![byte; *size]).collect();
+        let theirs = PartitionData::default()
+            .with_high_watermark(900)
+            .with_last_stable_offset(900)
+            .with_log_start_offset(7)
+            .with_aborted_transactions(is_read_committed.then(Vec::new))
+            .with_records(Some(pieces.concat().into()));
+        let mut records = Records::default();
+        records.pieces.extend(pieces.into_iter().map(|piece| Piece::Memory(piece.into())));
+        let (high_watermark, start_offset) = (Offset(900), Offset(7));
+        (Fetched { records, max_bytes: 0, high_watermark, start_offset, diverging_epoch: None }, theirs)
+    }
+
+    fn refused(error: ResponseError, code: i16) -> Case {
+        let theirs = PartitionData::default().with_error_code(code).with_high_watermark(-1);
+        (Err(error), theirs.with_aborted_transactions(None).with_records(Some(Bytes::new())))
+    }
+
+    fn cases(version: i16, is_read_committed: bool) -> Vec<Case> {
+        // The sizes lie on both sides of where a varint grows.
+        let sizes: [&[usize]; 6] = [&[], &[126], &[127], &[16_382], &[16_000, 383], &[1, 2, 3]];
+        let mut served: Vec<_> = sizes.iter().map(|sizes| found(sizes, is_read_committed)).collect();
+        if version >= 12 {
+            let (ours, theirs) = found(&[], is_read_committed);
+            served.push((
+                Fetched { diverging_epoch: Some((LeaderEpoch(3), Offset(40))), ..ours },
+                theirs.with_diverging_epoch(EpochEndOffset::default().with_epoch(3).with_end_offset(40)),
+            ));
+        }
+        let failed = [
+            refused(ResponseError::OffsetOutOfRange, 1),
+            refused(ResponseError::KafkaStorageError, if version >= 6 { 56 } else { 6 }),
+        ];
+        served.into_iter().map(|(ours, theirs)| (Ok(ours), theirs)).chain(failed).collect()
+    }
+
+    fn assert_same_bytes(ours: Reply, theirs: &FetchResponse) {
+        let (version, mut expected) = (ours.version, BytesMut::new());
+        encode_response(&mut expected, ours.correlation_id, version, theirs).unwrap();
+        let (envelope, records) = ours.encode();
+        let mut frame = envelope.to_vec();
+        for (position, piece) in records.into_iter().rev() {
+            let Piece::Memory(bytes) = piece else { panic!("no case has a file") };
+            frame.splice(position..position, bytes);
+        }
+        assert!(frame == expected, "the bytes differ at version {version}");
+    }
+
+    #[test]
+    fn partitions_are_encoded_as_the_protocol_crate_does_at_every_version() {
+        for (version, is_read_committed) in VERSIONS.flat_map(|version| [(version, false), (version, true)]) {
+            let session_id = if version >= 7 { 55 } else { 0 };
+            let mut ours = Reply { session_id, ..Reply::new(11, version, is_read_committed) };
+            let mut theirs = FetchResponse::default().with_session_id(session_id);
+            for name in ["a".to_owned(), "b".repeat(249), "a".to_owned()] {
+                let (id, topic) = (Uuid::from_u128(name.len() as u128), FetchableTopicResponse::default());
+                let (key, mut topic) = match version {
+                    TOPIC_IDS_SINCE.. => (TopicKey::Id(id), topic.with_topic_id(id)),
+                    _ => (TopicKey::Name(name.as_str().into()), topic.with_topic(TopicName(name.into()))),
+                };
+                for ((result, data), index) in cases(version, is_read_committed).into_iter().zip(0..) {
+                    ours.partitions.push(((key.clone(), index), result));
+                    topic.partitions.push(data.with_partition_index(index));
+                }
+                theirs.responses.push(topic);
+            }
+            assert_same_bytes(ours, &theirs);
+        }
+    }
+
+    #[test]
+    fn an_empty_reply_and_a_session_error_are_encoded_as_the_protocol_crate_does() {
+        for version in VERSIONS {
+            assert_same_bytes(Reply::new(11, version, false), &FetchResponse::default());
+            if version >= 7 {
+                let ours =
+                    Reply { error: Some(ResponseError::FetchSessionIdNotFound), ..Reply::new(11, version, false) };
+                assert_same_bytes(ours, &FetchResponse::default().with_error_code(70));
+            }
+        }
+    }
+}
