@@ -57,6 +57,8 @@ pub struct Records {
     pub(super) first_batch_bytes: usize,
     /// Whether the log goes on after these.
     pub has_more: bool,
+    /// Whether they start before the last segment, so that no append can add to them.
+    pub is_backlog: bool,
 }
 
 impl Records {

@@ -37,9 +37,10 @@ pub struct Fetched {
 }
 
 impl Fetched {
-    /// What a result counts towards `fetch.min.bytes`. Bad news is enough by itself.
+    /// What a result counts towards `fetch.min.bytes`. Bad news is enough by itself, and so is a backlog.
     pub fn credit_bytes(result: &Result<Self, ResponseError>) -> usize {
         match result {
+            Ok(Self { records, .. }) if records.is_backlog && records.size_bytes() > 0 => usize::MAX,
             Ok(Self { diverging_epoch: None, records, max_bytes, .. }) if records.has_more => {
                 records.size_bytes().max(*max_bytes)
             }

@@ -89,12 +89,13 @@ impl Log {
                 if wanted.offset == state.end_offset || max_bytes == 0 && !at_least_one {
                     return Ok(Records::default());
                 }
-                if let Some(records) = state.recent.read(wanted.offset, max_bytes, at_least_one) {
-                    return Ok(records);
-                }
                 let place = state.place_of(wanted.offset);
                 let next_base = state.segments.get(place + 1).map(|segment| segment.base_offset);
-                (state.segments[place].base_offset, next_base.filter(|base| *base < state.end_offset))
+                let next_base = next_base.filter(|base| *base < state.end_offset);
+                if let Some(records) = state.recent.read(wanted.offset, max_bytes, at_least_one) {
+                    return Ok(Records { is_backlog: next_base.is_some(), ..records });
+                }
+                (state.segments[place].base_offset, next_base)
             };
             let found = match self.with_segment(base_offset, |segment| self.try_read(segment, wanted)).await? {
                 None => continue,
@@ -103,7 +104,8 @@ impl Log {
             };
             match (found, next_base) {
                 (Some(records), _) => {
-                    return Ok(Records { has_more: records.has_more || next_base.is_some(), ..records });
+                    let is_backlog = next_base.is_some();
+                    return Ok(Records { has_more: records.has_more || is_backlog, is_backlog, ..records });
                 }
                 // Compaction took the rest of this segment.
                 (None, Some(next_base)) => wanted.offset = next_base,
@@ -173,7 +175,12 @@ impl Log {
             }
             None => return Err(io::ErrorKind::WouldBlock.into()),
         };
-        Ok(Some(Records { pieces: smallvec![piece], first_batch_bytes, has_more: end < written_bytes }))
+        Ok(Some(Records {
+            pieces: smallvec![piece],
+            first_batch_bytes,
+            has_more: end < written_bytes,
+            is_backlog: false,
+        }))
     }
 
     async fn read_disk(
@@ -202,7 +209,7 @@ impl Log {
             };
             if !bytes.is_empty() {
                 let pieces = smallvec![Piece::Memory(Permit::attach(permit, bytes))];
-                return Ok(Some(Records { pieces, first_batch_bytes, has_more }));
+                return Ok(Some(Records { pieces, first_batch_bytes, has_more, is_backlog: false }));
             }
             if first_batch_bytes > wanted.max_bytes && !wanted.at_least_one {
                 return Ok(Some(nothing_yet));
