@@ -78,7 +78,8 @@ struct State {
     is_closed: bool,
     /// The newest segment whose name is known to be durable.
     named_base: Option<Offset>,
-    has_flush_timer: bool,
+    /// The `flush.ms` with which the running timer was started.
+    flush_timer_ms: Option<u64>,
     /// How much earlier than `segment.ms` the active segment rolls, as a share of `segment.jitter.ms`.
     jitter: f32,
     direct: DirectWriter,
@@ -181,7 +182,7 @@ impl Log {
             has_folder: false,
             is_closed: false,
             named_base: None,
-            has_flush_timer: false,
+            flush_timer_ms: None,
             jitter: fastrand::f32(),
             direct: DirectWriter::default(),
             recent: Recent::default(),

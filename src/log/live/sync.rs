@@ -64,8 +64,9 @@ impl Log {
         let delay = {
             let mut state = self.state.borrow_mut();
             match state.config.flush_ms {
-                Some(delay_ms @ 1..) if !state.has_flush_timer => {
-                    state.has_flush_timer = true;
+                // A timer from before `flush.ms` was lowered would come too late.
+                Some(delay_ms @ 1..) if state.flush_timer_ms.is_none_or(|running_ms| delay_ms < running_ms) => {
+                    state.flush_timer_ms = Some(delay_ms);
                     Duration::from_millis(delay_ms)
                 }
                 _ => return,
@@ -82,7 +83,7 @@ impl Log {
     }
 
     async fn sync_written(self: &Rc<Self>) -> Result<(), Unavailable> {
-        self.state.borrow_mut().has_flush_timer = false;
+        self.state.borrow_mut().flush_timer_ms = None;
         loop {
             let (base_offset, end_offset, file) = {
                 let mut state = self.state.borrow_mut();
