@@ -32,8 +32,8 @@ pub use view::{Owner, Update, View};
 use crate::log::partition_dir::PartitionDir;
 use crate::log::recovery::Recovered;
 use crate::record::Checker;
+use crate::runtime::Turns;
 use crate::runtime::lanes::{self, Doorbell, ShardId};
-use crate::runtime::{self, Turns};
 use crate::types::PartitionId;
 
 pub struct Shard {
@@ -50,6 +50,8 @@ pub struct Shard {
     /// The first shard writes the checkpoints, one round at a time.
     checkpoints: upkeep::Checkpoints,
     checkpointing: Turns,
+    /// Each deletion that is under way holds a clone.
+    deleting: Rc<()>,
     groups: groups::Groups,
 }
 
@@ -72,6 +74,7 @@ impl Shard {
             checker: RefCell::new(Checker::new(node.memory.inflated_max_bytes)),
             checkpoints: upkeep::Checkpoints::default(),
             checkpointing: Turns::default(),
+            deleting: Rc::default(),
             groups: groups::Groups::default(),
         }));
         assert!(CURRENT.with(|current| current.set(shard).is_ok()), "a thread is one shard");
@@ -128,7 +131,7 @@ impl Shard {
             for index in 0..topic.partitions.len() as i32 {
                 let removed = self.partitions.borrow_mut().remove(&PartitionId { topic: topic.id, index });
                 if let Some(partition) = removed {
-                    runtime::run_now(partition.delete());
+                    self.start_deleting(partition);
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! A shard's periodic work: retention, expiry of producers, idle files and checkpoints.
 
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -97,7 +98,7 @@ impl Shard {
     }
 
     async fn close_logs(&'static self) -> Entries {
-        let close = |partition: std::rc::Rc<Partition>| {
+        let close = |partition: Rc<Partition>| {
             let (sender, receiver) = oneshot::channel();
             runtime::run_now(async move { sender.send(self.entry(&partition, partition.log.close().await)) });
             receiver
@@ -106,7 +107,20 @@ impl Shard {
         for closing in self.partitions().into_iter().map(close).collect::<Vec<_>>() {
             entries.extend(closing.await.flatten());
         }
+        // What was left of a deleted partition would take up space until the next start, or become a stray there.
+        while Rc::strong_count(&self.deleting) > 1 {
+            runtime::sleep(Duration::from_millis(1)).await;
+        }
         entries
+    }
+
+    /// Removes the files of a partition that this shard no longer has. A stop waits for that.
+    pub(super) fn start_deleting(&self, partition: Rc<Partition>) {
+        let deleting = self.deleting.clone();
+        runtime::run_now(async move {
+            partition.delete().await;
+            drop(deleting);
+        });
     }
 
     async fn gather_checkpoints<F: Future<Output = Entries> + 'static>(
