@@ -5,8 +5,10 @@ mod start;
 mod stop;
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use crate::config::BrokerConfig;
@@ -41,6 +43,8 @@ pub enum BrokerError {
 pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
     // Listening from the first moment makes a signal during recovery a clean stop too.
     let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    // A write beyond `ulimit -f` must fail like any other, rather than end the process.
+    signal_hook::flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
     let running = start::start(config)?;
     signals.forever().next();
     stop::stop(running)
