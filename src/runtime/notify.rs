@@ -51,6 +51,11 @@ impl Turns {
         self.changed.until(|| self.finished.get() == ticket).await;
         Turn(self)
     }
+
+    /// Waits until fewer than `count` tasks have a turn or wait for one.
+    pub async fn until_fewer_than(&self, count: u64) {
+        self.changed.until(|| self.issued.get() - self.finished.get() < count).await;
+    }
 }
 
 impl Drop for Turn<'_> {

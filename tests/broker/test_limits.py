@@ -13,8 +13,10 @@ from harness import (
     KIB,
     MIB,
     Load,
+    error_codes,
     fetch_fields,
     is_served,
+    produce_fields,
     produce_to_all,
     values,
 )
@@ -67,6 +69,18 @@ def test_many_partitions_need_few_descriptors(start, io_mode, configs):
     broker.stop()
     assert broker.process.returncode == 0
     assert values(broker.restart(), topic, 299) == [value, value, b"more"]
+
+
+def test_a_log_that_rolls_faster_than_the_disk_syncs_keeps_few_segments_waiting(start):
+    broker = start()
+    client = broker.connect()
+    topic = client.create_topic(configs={"segment.ms": 1})
+    began_ms = now_ms() - 10_000
+    batches = [(0, build_batch([Record(b"", timestamp=began_ms + 10 * n)])) for n in range(100)]
+    assert error_codes(client.call("Produce", 9, **produce_fields(topic, batches))) == {0}
+    segments = broker.segments(topic)
+    assert len(segments) == 100
+    assert sum(not path.with_suffix(".summary").exists() for path in segments) <= 16 + 1
 
 
 def test_connections_leave_descriptors_for_the_log(start):
@@ -127,6 +141,17 @@ def test_small_socket_buffers_bound_what_the_kernel_holds_and_still_carry_everyt
     # Linux doubles the setting, and may go beyond that by one packet.
     assert unsent_bytes(broker, reader) <= 32 * KIB + 64 * KIB
     assert fetched_values(reader.receive()) == [written]
+
+
+@pytest.mark.parametrize("io_mode", IO_MODES)
+def test_a_fetch_in_an_older_segment_does_not_wait_for_bytes_that_cannot_come(start, io_mode):
+    client = start({"ringway.log.io.mode": io_mode}).connect()
+    topic = client.create_topic(configs={"segment.bytes": MIB})
+    # In direct mode, this has the writes kept in memory.
+    client.fetch(topic, 0)
+    written = fill(client, topic, 2, 600 * KIB)
+    fields = fetch_fields(topic, [0], min_bytes=2 * MIB, max_wait_ms=2**30)
+    assert fetched_values(client.call("Fetch", 12, **fields)) == [written[:1]]
 
 
 def test_records_that_left_the_page_cache_are_read_from_the_disk(start):

@@ -19,6 +19,8 @@ use crate::types::Offset;
 const RUN_BATCHES_MAX: usize = 512;
 /// A run ends with the batch that brings it to this size.
 const RUN_MAX_BYTES: usize = 4 << 20;
+/// Each finished segment holds its index and a snapshot until it is sealed. With this many, the next roll waits.
+const UNSEALED_MAX: u64 = 16;
 
 /// The batches at the front of the queue that go into one write.
 #[derive(Clone, Copy, Default)]
@@ -131,6 +133,7 @@ impl Log {
         let Some(Queued::Roll { base_offset, snapshot }) = self.state.borrow_mut().queue.pop_front() else {
             unreachable!("only a roll makes an empty run");
         };
+        self.upkeep.until_fewer_than(UNSEALED_MAX).await;
         self.open_for_writing(base_offset).await?;
         let finished_base = {
             let mut state = self.state.borrow_mut();
