@@ -51,6 +51,14 @@ pub struct Space {
     pub reserve: u64,
 }
 
+impl Space {
+    /// What may be written before the reserve is reached. Some filesystems, such as ramfs, state no size at all.
+    pub fn headroom_bytes(&self) -> i64 {
+        let signed = |size_bytes| i64::try_from(size_bytes).unwrap_or(i64::MAX);
+        if self.total == 0 { i64::MAX } else { signed(self.free) - signed(self.reserve) }
+    }
+}
+
 impl Folder {
     /// Wraps a directory that is locked and has its identity file.
     pub(super) fn new(path: PathBuf, directory: Directory, id: DirectoryId, wanted: IoMode) -> io::Result<Self> {

@@ -77,14 +77,15 @@ impl Disk {
     }
 
     fn measure_space(&self, was_full: &mut bool) {
-        let Ok(Space { free, reserve, .. }) = self.folder.space() else { return };
-        self.headroom_bytes.store(free as i64 - reserve as i64, Relaxed);
+        let Ok(space) = self.folder.space() else { return };
+        self.headroom_bytes.store(space.headroom_bytes(), Relaxed);
+        let is_full = space.headroom_bytes() <= 0;
         let path = self.folder.path.display();
-        match (std::mem::replace(was_full, free <= reserve), free <= reserve) {
+        match (std::mem::replace(was_full, is_full), is_full) {
             (false, true) => tracing::warn!(
                 "{path} has {} MiB free, which is its reserve, so produces are refused: \
                  free some space, or lower retention.bytes or retention.ms",
-                free >> 20
+                space.free >> 20
             ),
             (true, false) => tracing::info!("{path} has room again, so produces are accepted"),
             _ => {}
