@@ -3,6 +3,7 @@
 //! - Every folder is inspected before any is changed, so a refusal leaves all of them as they were.
 //! - The lock is an `flock` on the directory itself: it needs no file, and the kernel drops it when the process dies.
 //! - Each folder is stamped atomically. After a crash half-way, the rest take their cluster id from those that were.
+//! - Each folder lists the others, so a disk that is not mounted stops the start instead of emptying its partitions.
 
 use std::io;
 use std::path::{Component, Path, PathBuf};
@@ -80,6 +81,13 @@ pub enum Problem {
         .0.display()
     )]
     MetadataElsewhere(PathBuf),
+    #[error(
+        "this node kept data in it, but now it is missing, empty or not in log.dirs\n  \
+         try: mount its disk and name it in log.dirs; or, if its data is lost for good or was moved to the other \
+         folders, delete {} from each of those",
+        names::ROSTER
+    )]
+    Lost,
 }
 
 /// A folder that exists and is locked.
@@ -87,6 +95,8 @@ struct Inspected {
     directory: Directory,
     identity: Option<Identity>,
     holds_metadata: bool,
+    /// The node's folders at its last start, if it had several: on each line a directory id, a space and a path.
+    roster: String,
 }
 
 /// Locks the folders, creating and stamping those that are new. Without `cluster_id`, a first start draws one.
@@ -106,15 +116,40 @@ pub fn open_folders(
     if let Some(slot) = (0..paths.len()).find(holds_metadata).filter(|_| !holds_metadata(&metadata_slot)) {
         return Err(at(&paths[slot])(Problem::MetadataElsewhere(paths[metadata_slot].clone())));
     }
+    require_all_present(&found)?;
+    let rosters: Vec<_> = found.iter().map(|folder| folder.as_ref().map(|folder| folder.roster.clone())).collect();
 
     let mut data = Vec::new();
     for (path, inspected) in paths.iter().zip(found) {
         let fresh = Identity { cluster_id: cluster_id.clone(), node_id, directory_id: DirectoryId::random() };
         data.push(Arc::new(claim(path, inspected, &fresh, io_mode).map_err(at(path))?));
     }
+    update_rosters(&data, &rosters)?;
     let metadata = Arc::clone(&data[metadata_slot]);
     data.truncate(log_dirs.len());
     Ok(Folders { cluster_id, data, metadata })
+}
+
+/// A partition without files looks like one that was never written, so nothing later could notice a missing folder.
+fn require_all_present(found: &[Option<Inspected>]) -> Result<(), FolderError> {
+    let identities = found.iter().flatten().filter_map(|folder| folder.identity.as_ref());
+    let present: Vec<_> = identities.map(|identity| identity.directory_id).collect();
+    let lines = found.iter().flatten().flat_map(|folder| folder.roster.lines());
+    let mut listed =
+        lines.filter_map(|line| line.split_once(' ')).filter_map(|(id, path)| Some((id.parse().ok()?, path)));
+    listed.find(|(id, _)| !present.contains(id)).map_or(Ok(()), |(_, path)| Err(at(Path::new(path))(Problem::Lost)))
+}
+
+/// Runs once every folder is stamped, and before any holds a partition.
+fn update_rosters(folders: &[Arc<Folder>], stored: &[Option<String>]) -> Result<(), FolderError> {
+    let line = |folder: &Arc<Folder>| format!("{} {}\n", folder.directory_id, folder.path.display());
+    let roster: String = folders.iter().map(line).collect();
+    for (folder, stored) in folders.iter().zip(stored) {
+        if folders.len() > 1 && stored.as_ref() != Some(&roster) {
+            folder.directory.replace(names::ROSTER, roster.as_bytes()).map_err(at(&folder.path))?;
+        }
+    }
+    Ok(())
 }
 
 fn at<E: Into<Problem>>(path: &Path) -> impl Fn(E) -> FolderError {
@@ -173,7 +208,8 @@ fn inspect(path: &Path) -> Result<Option<Inspected>, Problem> {
         }
     };
     let holds_metadata = directory.contains(names::METADATA_FOLDER)?;
-    Ok(Some(Inspected { directory, identity, holds_metadata }))
+    let roster = String::from_utf8_lossy(&directory.read(names::ROSTER)?.unwrap_or_default()).into_owned();
+    Ok(Some(Inspected { directory, identity, holds_metadata, roster }))
 }
 
 /// A fresh filesystem has `lost+found`, and volume managers leave hidden files.

@@ -8,6 +8,7 @@ use crate::types::{Offset, TopicId};
 pub const METADATA_FOLDER: &str = "__ringway_metadata";
 
 pub(super) const IDENTITY: &str = "ringway.identity";
+pub(super) const ROSTER: &str = "ringway.folders";
 pub(super) const CHECKPOINT: &str = "ringway.checkpoint";
 pub(super) const CLEAN_STOP: &str = "ringway.clean-stop";
 pub(super) const DELETED_SUFFIX: &str = "-delete";

@@ -14,6 +14,7 @@ from harness import IO_MODES, KIB, MIB, contents, is_served, memlock_at_most, pr
 from records import build_batch
 
 NOBODY = 65534
+LOAD, JUMP_IF_EQUAL, JUMP_IF_SET = 0x20, 0x15, 0x45
 
 
 def as_ordinary_user(broker):
@@ -27,14 +28,23 @@ def as_ordinary_user(broker):
 
 def forbid_io_uring():
     """Does to the calling process what Docker's default seccomp profile does."""
-    io_uring_setup, no_new_privileges, set_seccomp, filter_mode = 425, 38, 22, 2
-    load, jump_if_equal, give, fail_with, allow = 0x20, 0x15, 0x06, 0x0005_0000, 0x7FFF_0000
-    steps = [
-        (load, 0, 0, 0),
-        (jump_if_equal, 0, 1, io_uring_setup),
-        (give, 0, 0, fail_with | errno.EPERM),
-        (give, 0, 0, allow),
-    ]
+    io_uring_setup = 425
+    fail_calls([(LOAD, 0, 0, 0), (JUMP_IF_EQUAL, 0, 1, io_uring_setup)], errno.EPERM)
+
+
+def lack_direct_io():
+    """Answers the calling process as a filesystem without direct I/O does."""
+    openat, flags_at = {"x86_64": 257, "aarch64": 56}[os.uname().machine], 32
+    is_openat = [(LOAD, 0, 0, 0), (JUMP_IF_EQUAL, 0, 3, openat)]
+    is_direct = [(LOAD, 0, 0, flags_at), (JUMP_IF_SET, 0, 1, os.O_DIRECT)]
+    fail_calls(is_openat + is_direct, errno.EINVAL)
+
+
+def fail_calls(condition, error):
+    """Fails the system calls for which a seccomp program runs to its end without jumping."""
+    no_new_privileges, set_seccomp, filter_mode = 38, 22, 2
+    give, fail_with, allow = 0x06, 0x0005_0000, 0x7FFF_0000
+    steps = [*condition, (give, 0, 0, fail_with | error), (give, 0, 0, allow)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
     prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
@@ -110,6 +120,45 @@ def test_forbidden_io_uring_is_explained(prepare):
     refusal = broker.refusal()
     assert "io_uring" in refusal and "seccomp" in refusal
     assert not broker.data.exists()
+
+
+def test_a_filesystem_without_direct_io_is_named_and_used_through_the_page_cache(start):
+    broker = start({"ringway.log.io.mode": "direct"}, preexec_fn=lack_direct_io)
+    (warning,) = broker.complaints()
+    assert f"{broker.data} has no direct I/O" in warning
+    client = broker.connect()
+    topic, batch = client.create_topic(), build_batch([b"buffered"])
+    produce_to_all(client, topic, 1, batch)
+    assert [path.stat().st_size for path in broker.segments(topic)] == [len(batch)]
+    broker.kill()
+    assert values(broker.restart(), topic) == [b"buffered"]
+
+
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_a_disk_that_is_not_mounted_stops_the_start_until_it_is_back(start, name):
+    broker = start({"log.dirs": "a,b"})
+    client = broker.connect()
+    topic = client.create_topic(2)
+    produce_to_all(client, topic, 2, build_batch([b"kept"]))
+    broker.kill()
+    mount_point = broker.folder / name
+    disk = mount_point.rename(broker.folder / "unmounted")
+    mount_point.mkdir()
+    refusal = broker.refusal()
+    assert str(mount_point) in refusal and "mount its disk" in refusal
+
+    disk.rename(mount_point)
+    client = broker.restart()
+    assert [values(client, topic, p) for p in range(2)] == [[b"kept"]] * 2
+
+
+def test_a_lost_disk_can_be_given_up_as_the_refusal_says(start):
+    broker = start({"log.dirs": "a,b"})
+    broker.stop()
+    shutil.rmtree(broker.folder / "b")
+    assert "delete ringway.folders" in broker.refusal()
+    (broker.folder / "a" / "ringway.folders").unlink()
+    assert is_served(broker.restart())
 
 
 def test_too_little_locked_memory_is_explained(prepare):

@@ -98,6 +98,26 @@ fn reordering_the_folders_cannot_lose_the_metadata() {
 }
 
 #[test]
+fn a_folder_that_is_gone_stops_the_start_but_one_that_moved_does_not() {
+    let root = TempDir::new().unwrap();
+    open(&root, &["a", "b"], 1, None).unwrap();
+    for names in [&["a"][..], &["b"], &["a", "new"], &["new", "b"]] {
+        assert!(matches!(open(&root, names, 1, None), Err(Problem::Lost)), "{names:?}");
+    }
+    assert_eq!(names_in(root.path()), ["a", "b"]);
+    fs::rename(root.path().join("b"), root.path().join("moved")).unwrap();
+    open(&root, &["a", "moved", "added"], 1, None).unwrap();
+    assert!(matches!(open(&root, &["a", "moved"], 1, None), Err(Problem::Lost)));
+}
+
+#[test]
+fn a_filesystem_that_states_no_size_is_never_full() {
+    let headroom = |total, free, reserve| crate::log::folder::Space { total, free, reserve }.headroom_bytes();
+    assert_eq!([headroom(100, 20, 5), headroom(100, 0, 5)], [15, -5]);
+    assert!(headroom(0, 0, 0) > 1 << 60 && headroom(u64::MAX, u64::MAX, 1 << 30) > 1 << 60);
+}
+
+#[test]
 fn a_failure_takes_the_folder_offline() {
     let (_root, folder) = temporary_folder(IoMode::PageCache);
     let space = folder.space().unwrap();
