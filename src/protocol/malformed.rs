@@ -15,7 +15,9 @@ pub enum Malformed {
     StringTooLong(usize),
     #[error("a list counts {count} elements, but the request has only {left_bytes} bytes left")]
     CountBeyondEnd { count: usize, left_bytes: usize },
-    #[error("the request holds more than the limit of {elements_max} list elements and tagged fields")]
+    #[error(
+        "the request holds more than the {elements_max} list elements and tagged fields that ringway.memory.bytes allows"
+    )]
     TooManyElements { elements_max: usize },
     #[error("the request does not decode: {0}")]
     Undecodable(String),
