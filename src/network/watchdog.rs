@@ -18,6 +18,8 @@ use crate::shard::Shard;
 
 /// While memory is short, one request or one reply may take this long to cross the network.
 const STALL_MAX_MS: u64 = 5000;
+/// How often to look again at a request or a reply that is under way.
+const STALL_CHECK_MS: u64 = 500;
 
 /// What a connection tells its watchdog, in monotonic milliseconds.
 #[derive(Default)]
@@ -67,6 +69,8 @@ async fn watch(shard: &Shard, activity: &Activity) -> Close {
         {
             return Close::Stalled;
         }
-        runtime::sleep(Duration::from_millis(STALL_MAX_MS.min(idle_max_ms - idle_ms))).await;
+        let is_in_transit = activity.receiving_since_ms.get().or(activity.sending_since_ms.get()).is_some();
+        let pause_ms = if is_in_transit { STALL_CHECK_MS } else { STALL_MAX_MS };
+        runtime::sleep(Duration::from_millis(pause_ms.min(idle_max_ms - idle_ms))).await;
     }
 }
