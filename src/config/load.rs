@@ -110,7 +110,7 @@ impl Sources {
                 continue;
             };
             if let Some(value) = problems.keep(entry.check(key)) {
-                problems.warnings.extend(unsupported(entry, key, &value));
+                problems.warnings.extend(unsupported(entry, key));
                 settings.insert(&entry.key, value, entry.origin.clone());
             }
         }
@@ -221,9 +221,9 @@ fn override_entry(text: &str) -> Result<Entry, Problem> {
 }
 
 /// The warning for a valid entry that has no effect.
-fn unsupported(entry: &Entry, key: &Key, value: &str) -> Option<Problem> {
+fn unsupported(entry: &Entry, key: &Key) -> Option<Problem> {
     let per_listener = (key.name != entry.key).then_some("Ringway has no settings for single listeners yet");
-    let reason = key.why_unsupported(value).or(per_listener)?;
+    let reason = key.unsupported.or(per_listener)?;
     let message = format!("{} is stored but not acted on: {reason}", entry.key);
     Some(Problem { is_unsupported: true, ..Problem::new(&entry.key, &entry.origin, message) })
 }

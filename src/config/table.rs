@@ -19,7 +19,6 @@ const NEAREST_NAME_MAX_BYTES: usize = 128;
 
 /// The words of the `support` column other than `acted`, each with the reason that a warning gives.
 pub(super) const MISSING_FEATURES: &[(&str, &str)] = &[
-    ("compaction", "Ringway does not compact logs yet"),
     ("transactions", "Ringway has no transactions yet"),
     ("replication", "Ringway runs as one node, without replication yet"),
     ("security", "Ringway has no TLS, SASL or ACLs yet"),
@@ -91,15 +90,6 @@ impl Key {
 
     pub fn is_secret(&self) -> bool {
         self.config_type == ConfigType::Password
-    }
-
-    /// Why setting the key to `value`, in its canonical form, has no effect.
-    pub fn why_unsupported(&self, value: &str) -> Option<&'static str> {
-        // The policy is acted on, but one of its words is only as good as the compactor.
-        if self.name.ends_with("cleanup.policy") && value.contains("compact") {
-            return known(Scope::Topic, "min.cleanable.dirty.ratio").unsupported;
-        }
-        self.unsupported
     }
 }
 

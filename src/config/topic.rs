@@ -106,11 +106,11 @@ pub fn topic_key_type(name: &str) -> Result<ConfigType, ConfigError> {
 
 /// The overrides that are stored but have no effect, each with the reason, for a warning.
 pub fn unsupported_topic_overrides(overrides: &BTreeMap<String, String>) -> Vec<(&'static str, &'static str)> {
-    let unsupported = |(name, value): (&String, &String)| {
+    let unsupported = |name: &String| {
         let key = table::find(Scope::Topic, name)?;
-        Some((key.name, key.why_unsupported(value)?))
+        Some((key.name, key.unsupported?))
     };
-    overrides.iter().filter_map(unsupported).collect()
+    overrides.keys().filter_map(unsupported).collect()
 }
 
 fn find_key(name: &str) -> Result<&'static Key, ConfigError> {

@@ -51,11 +51,15 @@ impl SegmentFile {
     }
 
     pub(super) fn open_in(folder: &Folder, directory: &Directory, base: Offset, flags: OFlags) -> io::Result<Self> {
+        Self::open_named(folder, directory, &FileKind::Log.name(base), flags)
+    }
+
+    pub(super) fn open_named(folder: &Folder, directory: &Directory, name: &str, flags: OFlags) -> io::Result<Self> {
         let (mode, alignment_bytes) = match folder.io_mode {
             IoMode::PageCache => (OFlags::empty(), 1),
             IoMode::Direct => (OFlags::DIRECT, folder.block_bytes),
         };
-        let file = directory.open_file(&FileKind::Log.name(base), OFlags::RDWR | mode | flags)?;
+        let file = directory.open_file(name, OFlags::RDWR | mode | flags)?;
         Ok(Self { file, alignment_bytes, _slot: None })
     }
 

@@ -4,6 +4,7 @@
 
 pub mod checkpoint;
 mod claim;
+pub mod cleaner;
 mod directory;
 #[cfg(test)]
 mod disk_tests;

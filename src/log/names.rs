@@ -2,6 +2,8 @@
 //!
 //! A name parses only if formatting the result gives the same name, so no two entries claim one meaning.
 
+use std::ops::Range;
+
 use crate::types::{Offset, TopicId};
 
 /// The folder of the metadata log, inside a log folder.
@@ -27,6 +29,10 @@ pub(super) enum FileKind {
     TimeIndex,
     Summary,
     Snapshot,
+    /// A segment that the cleaner is writing.
+    Draft,
+    /// Empty. The log is compacted below its offset.
+    Cleaned,
 }
 
 impl FileKind {
@@ -40,6 +46,8 @@ impl FileKind {
             Self::TimeIndex => "timeindex",
             Self::Summary => "summary",
             Self::Snapshot => "state",
+            Self::Draft => "draft",
+            Self::Cleaned => "cleaned",
         }
     }
 
@@ -52,9 +60,21 @@ impl FileKind {
         if digits.len() != OFFSET_DIGITS || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
             return None;
         }
-        let kind = [Self::Log, Self::Snapshot].into_iter().chain(Self::DERIVED).find(|k| k.extension() == extension)?;
+        let mut kinds = [Self::Log, Self::Snapshot, Self::Draft, Self::Cleaned].into_iter().chain(Self::DERIVED);
+        let kind = kinds.find(|kind| kind.extension() == extension)?;
         Some((kind, Offset(digits.parse().ok()?)))
     }
+}
+
+/// A compacted segment that is to replace all those that start within `offsets`.
+pub(super) fn swap_file(offsets: &Range<Offset>) -> String {
+    format!("{:0OFFSET_DIGITS$}-{:0OFFSET_DIGITS$}.swap", offsets.start.0, offsets.end.0)
+}
+
+pub(super) fn parse_swap_file(name: &str) -> Option<Range<Offset>> {
+    let (start, end) = name.strip_suffix(".swap")?.split_once('-')?;
+    let offsets = Offset(start.parse().ok()?)..Offset(end.parse().ok()?);
+    (!offsets.is_empty() && swap_file(&offsets) == name).then_some(offsets)
 }
 
 /// The id is the name of an empty file: that is atomic, takes no disk block, and is read by listing the folder.
@@ -99,6 +119,9 @@ mod tests {
         for name in ["42.log", "+0000000000000000042.log", "99999999999999999999.log", "00000000000000000042.log.bak"] {
             assert_eq!(FileKind::parse(name), None, "{name}");
         }
+        assert_eq!(FileKind::parse("00000000000000000042.cleaned"), Some((FileKind::Cleaned, Offset(42))));
+        assert_eq!(parse_swap_file("00000000000000000007-00000000000000000042.swap"), Some(Offset(7)..Offset(42)));
+        assert_eq!(parse_swap_file("7-42.swap"), None);
         assert_eq!(parse_partition_folder("a-b--7"), Some(("a-b-", 7)));
         for name in ["a", "-1", "a-01", "a-+1", "a-", METADATA_FOLDER] {
             assert_eq!(parse_partition_folder(name), None, "{name}");

@@ -4,6 +4,7 @@
 //! first. Late work for an earlier life fails with `NotFound` and leaves the current one alone.
 
 use std::io;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -31,6 +32,10 @@ pub(super) struct Listing {
     pub snapshots: Vec<Offset>,
     /// The segments that have a summary or an index, whether or not they still exist.
     pub indexed: Vec<Offset>,
+    pub cleaned: Vec<Offset>,
+    pub drafts: Vec<Offset>,
+    /// Each swap is durably finished before the next begins, so there is at most one.
+    pub swaps: Vec<Range<Offset>>,
 }
 
 impl PartitionDir {
@@ -117,10 +122,21 @@ impl Listing {
         directory.list(|name| match FileKind::parse(name) {
             Some((FileKind::Log, offset)) => listing.segments.push(offset),
             Some((FileKind::Snapshot, offset)) => listing.snapshots.push(offset),
+            Some((FileKind::Cleaned, offset)) => listing.cleaned.push(offset),
+            Some((FileKind::Draft, offset)) => listing.drafts.push(offset),
             Some((_, offset)) => listing.indexed.push(offset),
-            None => listing.topic = listing.topic.or_else(|| names::parse_topic_id_file(name)),
+            None => {
+                listing.topic = listing.topic.or_else(|| names::parse_topic_id_file(name));
+                listing.swaps.extend(names::parse_swap_file(name));
+            }
         })?;
-        for offsets in [&mut listing.segments, &mut listing.snapshots, &mut listing.indexed] {
+        for offsets in [
+            &mut listing.segments,
+            &mut listing.snapshots,
+            &mut listing.indexed,
+            &mut listing.cleaned,
+            &mut listing.drafts,
+        ] {
             offsets.sort_unstable();
             offsets.dedup();
         }

@@ -14,6 +14,7 @@ use bytes::Bytes;
 use rustix::fs::OFlags;
 
 use super::checkpoint::CheckpointEntry;
+use super::cleaner;
 use super::directory::Directory;
 use super::file::{FileStatus, SegmentFile};
 use super::index::{Extent, SegmentIndex};
@@ -44,6 +45,8 @@ pub struct Recovered {
     pub recovery_point: Offset,
     /// The checkpoint's, kept within the log.
     pub high_watermark: Offset,
+    /// The log is compacted below this.
+    pub cleaned_offset: Offset,
     pub producers: Producers,
     pub epochs: Epochs,
 }
@@ -52,9 +55,18 @@ pub struct Recovered {
 pub struct SegmentSummary {
     pub base_offset: Offset,
     pub size_bytes: u64,
+    /// The greatest timestamp in the first batch, or -1.
+    pub first_timestamp: i64,
     /// -1 if no batch has a timestamp.
     pub max_timestamp: i64,
     pub modified_ms: i64,
+}
+
+impl SegmentSummary {
+    pub(super) fn new(base_offset: Offset, extent: Extent, modified_ms: i64) -> Self {
+        let Extent { size_bytes, first_timestamp, newest, .. } = extent;
+        Self { base_offset, size_bytes, first_timestamp, max_timestamp: newest.timestamp, modified_ms }
+    }
 }
 
 /// The recovery of one partition.
@@ -95,6 +107,7 @@ struct Scanned {
 
 impl Recovery<'_> {
     pub fn run(mut self) -> io::Result<Recovered> {
+        cleaner::recover(&self.directory, &mut self.listing)?;
         for &base_offset in &self.listing.indexed {
             if self.listing.segments.binary_search(&base_offset).is_err() {
                 remove_indexes(&self.directory, base_offset)?;
@@ -114,6 +127,10 @@ impl Recovery<'_> {
             } else if next_offset < replay.snapshot_offset {
                 self.remove_snapshots_after(next_offset)?;
             } else {
+                // The active segment is never clean. If a mark says so, the log was cut and its offsets will be reused.
+                while let Some(stale) = self.listing.cleaned.pop_if(|mark| *mark > active.index.base_offset()) {
+                    self.directory.remove(&FileKind::Cleaned.name(stale))?;
+                }
                 return Ok(self.finish(segments, active, replay));
             }
         }
@@ -130,6 +147,7 @@ impl Recovery<'_> {
             start_offset,
             recovery_point: self.checkpoint.recovery_point.clamp(active.index.base_offset(), next_offset),
             high_watermark: self.checkpoint.high_watermark.clamp(start_offset, next_offset),
+            cleaned_offset: self.listing.cleaned.last().copied().unwrap_or_default(),
             active_index: active.index,
             active_tail: active.tail,
             producers: replay.producers,
@@ -345,12 +363,7 @@ impl Segment {
     }
 
     fn summarize(&self, extent: Extent) -> SegmentSummary {
-        SegmentSummary {
-            base_offset: self.base_offset,
-            size_bytes: extent.size_bytes,
-            max_timestamp: extent.newest.timestamp,
-            modified_ms: self.status.modified_ms,
-        }
+        SegmentSummary::new(self.base_offset, extent, self.status.modified_ms)
     }
 }
 

@@ -78,6 +78,13 @@ impl BatchBuilder {
         self
     }
 
+    /// Forgets the timestamps of the batch being rebuilt.
+    #[must_use]
+    pub fn untimed(mut self) -> Self {
+        self.header.max_timestamp = NO_TIMESTAMP;
+        self
+    }
+
     /// Compresses at `level` and not at the codec's default.
     #[must_use]
     pub fn level(mut self, level: i32) -> Self {

@@ -136,6 +136,11 @@ impl Producers {
         self.known.retain(|_, producer| now_wall_ms.saturating_sub(producer.last_seen_ms) < expiration_ms);
     }
 
+    /// The last offset of each producer's last batch, which compaction must keep.
+    pub fn last_offsets(&self) -> impl Iterator<Item = Offset> {
+        self.known.values().filter_map(|producer| Some(producer.batches.back()?.last_offset))
+    }
+
     /// Goes by offsets, not by the clock, so that a replay forgets the same producers.
     fn evict_quietest(&mut self) {
         let last_offset = |producer: &Producer| producer.batches.back().map(|last| last.last_offset);

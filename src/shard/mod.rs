@@ -4,6 +4,7 @@
 //! - A shard catches up with the metadata before it acts, so it never knows less than the sender of a message did.
 //! - No `RefCell` borrow spans an await.
 
+mod cleaning;
 mod fetch;
 mod groups;
 mod node;

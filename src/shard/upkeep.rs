@@ -48,6 +48,7 @@ impl Shard {
             self.for_each_log(Log::forget_unread).await;
         });
         if self.id == ShardId::FIRST {
+            self.start_cleaning();
             repeat(delay_ms, config.log_flush_offset_checkpoint_interval_ms, async move || self.checkpoint().await);
         }
     }

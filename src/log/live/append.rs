@@ -82,10 +82,12 @@ impl State {
             first @ 0.. => header.max_timestamp().saturating_sub(first),
             _ => now_wall_ms - active.opened_ms,
         };
-        let jitter_ms = (config.segment_jitter_ms.min(config.segment_ms) as f32 * self.jitter) as i64;
+        let lag_ms = config.max_compaction_lag_ms.filter(|_| config.cleanup_policy.compact);
+        let limit_ms = config.segment_ms.min(lag_ms.unwrap_or(i64::MAX));
+        let jitter_ms = (config.segment_jitter_ms.min(limit_ms) as f32 * self.jitter) as i64;
         index.size_bytes() > 0
             && (index.size_bytes() + header.size_bytes() as u64 > config.segment_bytes
-                || age_ms > config.segment_ms - jitter_ms
+                || age_ms > limit_ms - jitter_ms
                 || index.is_full(config.segment_index_bytes)
                 || !index.can_hold(header.last_offset()))
     }

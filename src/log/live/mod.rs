@@ -5,6 +5,7 @@
 //! - Seals, syncs and deletions take turns on helper threads, in the order in which they fell due.
 
 mod append;
+mod compaction;
 mod direct;
 mod open;
 mod read;
@@ -26,6 +27,7 @@ pub use append::Appended;
 pub use open::close_idle_segments;
 pub use read::ReadError;
 
+use self::compaction::Compaction;
 use self::direct::DirectWriter;
 use self::recent::Recent;
 use super::checkpoint::CheckpointEntry;
@@ -36,7 +38,7 @@ use super::recovery::{Recovered, SegmentSummary};
 use super::snapshot::Snapshot;
 use super::storage::{Disk, Storage};
 use crate::config::TopicConfig;
-use crate::record::{NO_TIMESTAMP, PREFIX_BYTES};
+use crate::record::PREFIX_BYTES;
 use crate::replica::epochs::Epochs;
 use crate::replica::producers::Producers;
 use crate::runtime::{self, Notify, Permit, Turns};
@@ -84,11 +86,14 @@ struct State {
     jitter: f32,
     direct: DirectWriter,
     recent: Recent,
+    compaction: Compaction,
 }
 
 struct Segment {
     base_offset: Offset,
     written_bytes: u64,
+    /// Of its first batch. It is known once the segment is sealed.
+    first_timestamp: i64,
     max_timestamp: i64,
     /// When it was last appended to.
     modified_ms: i64,
@@ -116,16 +121,16 @@ pub struct Unavailable;
 
 impl Segment {
     fn empty(base_offset: Offset, now_wall_ms: i64) -> Self {
-        let summary =
-            SegmentSummary { base_offset, size_bytes: 0, max_timestamp: NO_TIMESTAMP, modified_ms: now_wall_ms };
-        let index = Some(Arc::new(SegmentIndex::new(base_offset)));
-        Self { has_file: false, is_sealed: false, index, ..Self::stored(&summary, now_wall_ms) }
+        let index = SegmentIndex::new(base_offset);
+        let summary = SegmentSummary::new(base_offset, index.extent, now_wall_ms);
+        Self { has_file: false, is_sealed: false, index: Some(Arc::new(index)), ..Self::stored(&summary, now_wall_ms) }
     }
 
     fn stored(summary: &SegmentSummary, now_wall_ms: i64) -> Self {
         Self {
             base_offset: summary.base_offset,
             written_bytes: summary.size_bytes,
+            first_timestamp: summary.first_timestamp,
             max_timestamp: summary.max_timestamp,
             modified_ms: summary.modified_ms,
             opened_ms: now_wall_ms,
@@ -186,6 +191,7 @@ impl Log {
             jitter: fastrand::f32(),
             direct: DirectWriter::default(),
             recent: Recent::default(),
+            compaction: Compaction::default(),
         };
         Rc::new(Self {
             disk: storage.disk_of(&dir.folder),
@@ -216,6 +222,7 @@ impl Log {
         state.recovery_point = recovered.recovery_point;
         state.producers = recovered.producers;
         state.epochs = recovered.epochs;
+        state.compaction.cleaned_offset = recovered.cleaned_offset;
         state.has_folder = true;
     }
 
@@ -224,7 +231,11 @@ impl Log {
     }
 
     pub fn set_config(&self, config: Arc<TopicConfig>) {
-        self.state.borrow_mut().config = config;
+        let mut state = self.state.borrow_mut();
+        if !config.cleanup_policy.compact {
+            state.compaction.cancel();
+        }
+        state.config = config;
     }
 
     pub fn start_offset(&self) -> Offset {

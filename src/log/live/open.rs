@@ -111,6 +111,7 @@ impl Log {
         }
         if let Some(segment) = self.state.borrow_mut().segment(base_offset) {
             segment.is_sealed = true;
+            segment.first_timestamp = index.first_timestamp();
             // An index is dropped when its file is closed, so one without a file must go now.
             segment.index = Some(index).filter(|_| segment.file.is_some());
             segment.index_memory = segment.index.as_ref().map(|index| caches.charge(index.memory_bytes()));

@@ -21,7 +21,8 @@ impl Log {
         let kept_base = {
             let mut state = self.state.borrow_mut();
             let expired = state.expired_segments(now_wall_ms);
-            if expired == 0 || state.is_closed || self.is_offline() {
+            // Removing the inputs of a running pass would waste it. The pass applies retention when it ends.
+            if expired == 0 || state.compaction.is_running() || state.is_closed || self.is_offline() {
                 return Ok(());
             }
             // A log always keeps a segment, or its offsets would start again.

@@ -10,6 +10,17 @@ use crate::types::Offset;
 impl Log {
     /// The first record whose timestamp is at least `timestamp`.
     pub async fn find_time(self: &Rc<Self>, timestamp: i64) -> Result<Option<TimestampMatch>, ReadError> {
+        loop {
+            let swaps = self.state.borrow().compaction.swaps;
+            let found = self.search_segments(timestamp).await?;
+            // A merge may have moved records into a segment that the search had already left behind.
+            if self.state.borrow().compaction.swaps == swaps {
+                return Ok(found);
+            }
+        }
+    }
+
+    async fn search_segments(self: &Rc<Self>, timestamp: i64) -> Result<Option<TimestampMatch>, ReadError> {
         let mut searched = None;
         while let Some(base_offset) = self.next_candidate(searched, timestamp) {
             searched = Some(base_offset);

@@ -134,6 +134,7 @@ impl Log {
 
     async fn finish_writing(self: &Rc<Self>) {
         self.state.borrow_mut().is_closed = true;
+        self.state.borrow().compaction.cancel();
         self.write();
         self.writer_moved.until(|| !self.state.borrow().is_writing).await;
     }

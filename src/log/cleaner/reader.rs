@@ -1,0 +1,101 @@
+//! Reads a closed segment from batch to batch, in large sequential calls.
+//!
+//! A batch is handed out only if its checksum holds and its offsets are in order. Otherwise a damaged key could remove
+//! another's value, and a rewritten batch would give damaged bytes a sound checksum.
+
+use std::fmt::Display;
+use std::io;
+use std::ops::Range;
+
+use super::pace::Pace;
+use super::{Cleaner, Input};
+use crate::log::file::SegmentFile;
+use crate::log::names::FileKind;
+use crate::log::partition_dir::PartitionDir;
+use crate::log::storage::with_descriptors;
+use crate::record::{self, Batch, BatchHeader, HEADER_BYTES};
+use crate::types::Offset;
+
+pub(super) struct Reader {
+    file: SegmentFile,
+    input: Input,
+    read_bytes: usize,
+    batch_max_bytes: usize,
+    buffer: Vec<u8>,
+    /// The part of `buffer` that holds the file's bytes from `position` on.
+    window: Range<usize>,
+    position: u64,
+    next_offset: Offset,
+}
+
+impl Reader {
+    pub fn open(cleaner: &Cleaner, dir: &PartitionDir, input: Input) -> io::Result<Self> {
+        let file = with_descriptors(|| SegmentFile::open(dir, input.segment.base_offset))?;
+        // Recovery hides what follows broken framing in a synced segment, and leaves it there for the operator.
+        if file.status()?.length_bytes != input.segment.size_bytes {
+            return Err(damage(&input, "its length is not that of its batches"));
+        }
+        Ok(Self {
+            file,
+            input,
+            read_bytes: cleaner.buffer_bytes(dir.folder.io_mode),
+            batch_max_bytes: cleaner.batch_max_bytes,
+            buffer: Vec::new(),
+            window: 0..0,
+            position: 0,
+            next_offset: input.segment.base_offset,
+        })
+    }
+
+    /// The next batch, and whether it is the segment's last.
+    pub fn next(&mut self, pace: &mut Pace<'_>) -> io::Result<Option<(Batch<'_>, bool)>> {
+        if self.position == self.input.segment.size_bytes {
+            return Ok(None);
+        }
+        pace.give_way()?;
+        self.fill(HEADER_BYTES, pace)?;
+        let header = BatchHeader::parse(&self.buffer[self.window.clone()]).map_err(|error| self.damage(error))?;
+        self.fill(header.size_bytes(), pace)?;
+        let bytes = &self.buffer[self.window.start..][..header.size_bytes()];
+        record::verify_stored(bytes).map_err(|error| self.damage(error))?;
+        let offsets = [self.next_offset, header.base_offset(), header.last_offset()];
+        if !offsets.is_sorted() || header.last_offset() >= self.input.end_offset {
+            return Err(self.damage("a batch's offsets are out of order"));
+        }
+        self.next_offset = header.next_offset();
+        self.window.start += bytes.len();
+        self.position += bytes.len() as u64;
+        Ok(Some((Batch { header, bytes }, self.position == self.input.segment.size_bytes)))
+    }
+
+    pub fn into_file(self) -> SegmentFile {
+        self.file
+    }
+
+    fn fill(&mut self, wanted_bytes: usize, pace: &mut Pace<'_>) -> io::Result<()> {
+        if self.window.len() >= wanted_bytes {
+            return Ok(());
+        }
+        let remaining_bytes = (self.input.segment.size_bytes - self.position) as usize;
+        if wanted_bytes > remaining_bytes.min(self.batch_max_bytes) {
+            return Err(self.damage(format_args!("a batch claims {wanted_bytes} bytes")));
+        }
+        // The next header comes along, so that a run of large batches takes one read each.
+        let length = self.read_bytes.max(wanted_bytes + HEADER_BYTES).min(remaining_bytes);
+        self.window = self.file.read_into(self.position, length, &mut self.buffer)?;
+        if self.window.len() < wanted_bytes {
+            return Err(self.damage("the file ends early"));
+        }
+        pace.moved(length)
+    }
+
+    fn damage(&self, cause: impl Display) -> io::Error {
+        damage(&self.input, format_args!("at byte {}, {cause}", self.position))
+    }
+}
+
+/// An error that trying again will not cure.
+pub(super) fn damage(input: &Input, cause: impl Display) -> io::Error {
+    let name = FileKind::Log.name(input.segment.base_offset);
+    io::Error::new(io::ErrorKind::InvalidData, format!("{name} is damaged: {cause}"))
+}
