@@ -8,7 +8,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from client import Client, Topic, eventually
+from client import Client, Topic, eventually, unique
 from cluster import Node, ringway_binary
 from records import build_batch
 
@@ -113,6 +113,14 @@ def is_served(client):
     with contextlib.suppress(ConnectionError):
         return client.call("ApiVersions", 0).error_code == 0
     return False
+
+
+def create_wide_topic(client, partitions):
+    """Unlike `create_topic`, it spends no request on each partition."""
+    wanted = {"name": unique("topic"), "num_partitions": partitions, "replication_factor": 1}
+    (created,) = client.call("CreateTopics", 7, topics=[wanted], timeout_ms=30_000).topics
+    assert created.error_code == 0
+    return Topic(created.name, created.topic_id)
 
 
 def produce_fields(topic, batches):

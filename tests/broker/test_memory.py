@@ -16,6 +16,7 @@ from harness import (
     IO_MODES,
     KIB,
     MIB,
+    create_wide_topic,
     error_codes,
     fetch_fields,
     is_closed,
@@ -193,7 +194,7 @@ def test_fetches_that_nobody_reads_stay_within_the_budget(capped, partition_max_
 
 def test_a_fetch_of_more_than_the_budget_gets_a_part(capped):
     client = capped("direct").connect()
-    topic = client.create_topic(2000)
+    topic = create_wide_topic(client, 2000)
     produce_to_all(client, topic, 20, build_batch([bytes(500 * KIB)]))
     produce_to_all(client, topic, 2000, build_batch([bytes(5 * KIB)]))
     produce_to_all(client, topic, 2000, build_batch([bytes(5 * KIB)]))
@@ -210,7 +211,7 @@ def test_large_replies_that_nobody_reads_cost_their_senders_the_connection(cappe
     broker = capped()
     client = broker.connect()
     if api == "Metadata":
-        client.create_topic(10_000)
+        create_wide_topic(client, 10_000)
         frame = client.frame("Metadata", 12, topics=None)
     else:
         frame = client.frame(
