@@ -13,6 +13,7 @@ mod heartbeat;
 mod membership;
 mod migration;
 mod pattern;
+mod re2;
 mod reconcile;
 
 use std::collections::{BTreeMap, BTreeSet};

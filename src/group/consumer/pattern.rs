@@ -1,10 +1,12 @@
 //! A subscription's regular expression. It must match a topic's whole name, and does so in linear time.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 
 use kafka_protocol::ResponseError;
 use regex::bytes::{Regex, RegexBuilder};
 
+use super::re2;
 use crate::group::limits::PATTERN_MAX_BYTES;
 use crate::group::{Text, Topics, keep};
 use crate::protocol::ApiError;
@@ -13,11 +15,12 @@ pub struct Pattern(Regex);
 
 impl Pattern {
     pub fn compile(pattern: &str) -> Result<Self, ApiError> {
-        let pattern = expand_quotes(pattern);
+        let refuse = |why: &dyn Display| {
+            ApiError::new(ResponseError::InvalidRegularExpression, format!("the subscription cannot be used: {why}"))
+        };
+        let pattern = re2::translate(pattern).map_err(|why| refuse(&why))?;
         // It is checked bare as well, since the brackets around it could complete one like `a)(b`.
-        build(&pattern).and_then(|_| build(&format!("^(?:{pattern})$"))).map(Self).map_err(|error| {
-            ApiError::new(ResponseError::InvalidRegularExpression, format!("the subscription cannot be used: {error}"))
-        })
+        build(&pattern).and_then(|_| build(&format!("^(?:{pattern})$"))).map(Self).map_err(|error| refuse(&error))
     }
 
     pub fn select(&self, topics: &dyn Topics) -> BTreeSet<Text> {
@@ -30,24 +33,6 @@ fn build(pattern: &str) -> Result<Regex, regex::Error> {
     let mut builder = RegexBuilder::new(pattern);
     builder.size_limit(PATTERN_MAX_BYTES).dfa_size_limit(PATTERN_MAX_BYTES);
     builder.unicode(false).build().or_else(|_| builder.unicode(true).build())
-}
-
-/// Rewrites `\Q...\E`, which RE2 has and Java's `Pattern.quote` produces, but which the `regex` crate lacks.
-fn expand_quotes(pattern: &str) -> String {
-    let (mut expanded, mut rest) = (String::new(), pattern);
-    while let Some((before, after)) = rest.split_once('\\') {
-        expanded.push_str(before);
-        if let Some(quoted) = after.strip_prefix('Q') {
-            let (literal, after) = quoted.split_once("\\E").unwrap_or((quoted, ""));
-            expanded.push_str(&regex::escape(literal));
-            rest = after;
-        } else {
-            let (escaped, after) = after.split_at(after.ceil_char_boundary(1));
-            expanded.extend(["\\", escaped]);
-            rest = after;
-        }
-    }
-    expanded + rest
 }
 
 #[cfg(test)]
@@ -70,8 +55,41 @@ mod tests {
     }
 
     #[test]
+    fn a_pattern_means_what_it_does_in_re2() {
+        for (pattern, name) in [
+            (r"[\w-.]+", "a-b.c"),
+            (r"[\w-_]+", "a-b"),
+            ("[a-c-e]+", "b-e"),
+            ("[a&&b]+", "ab"),
+            ("[a~~a]", "a"),
+            ("[+--]", "-"),
+            ("[--/a-]+", ".a-"),
+            ("[[a]", "a"),
+            ("[]a][^]a]", "ab"),
+            ("[[:alpha:]-.]+", "a-."),
+            (r"[\x61-\x{63}]\p{Ll}{2}", "bxy"),
+            (r"[\pN-z]+", "1-z"),
+            ("a{|a{,3}|${x}|b{2,}?", "bbb"),
+            (r"\101\x42", "AB"),
+            ("(?i)a(?:b)??(?P<n>c)*", "Ac"),
+        ] {
+            assert!(matches(pattern, name), "{pattern}");
+        }
+        assert!(!matches(r"\<a\>", "a") && !matches("[a-c-e]", "d") && !matches("a{,3}", "aa"));
+    }
+
+    #[test]
+    fn no_text_makes_the_translation_panic() {
+        let (mut random, alphabet) = (fastrand::Rng::with_seed(1), Vec::from_iter(r"\\[]{}()^-:,*?Qpx017é".chars()));
+        for _ in 0..20_000 {
+            let pattern: String = (0..random.usize(..8)).filter_map(|_| random.choice(&alphabet)).collect();
+            drop(re2::translate(&pattern));
+        }
+    }
+
+    #[test]
     fn a_broken_or_huge_pattern_is_refused() {
-        for pattern in ["[", "a)(b", "a\\", r"(?=a)", "((a{1000}){1000}){1000}"] {
+        for pattern in ["[", "a)(b", "a\\", r"(?=a)", "((a{1000}){1000}){1000}", "a**", "a++", "a{1001}", r"(a)\1"] {
             assert_eq!(Pattern::compile(pattern).err().unwrap().kind, ResponseError::InvalidRegularExpression);
         }
     }
