@@ -16,7 +16,7 @@ pub async fn handle(context: &Context, request: ListGroupsRequest) -> ListGroups
     let mut response = ListGroupsResponse::default();
     let Ok(offsets) = context.shard.view().by_name(OFFSETS_TOPIC).cloned() else { return response };
     // One at a time, so that only one copy of the filters exists however many coordinators there are.
-    for owner in (0..).map_while(|index| offsets.owner(index).ok()) {
+    for owner in (0..offsets.topic.partitions.len() as i32).filter_map(|index| offsets.owner(index).ok()) {
         match coordinators::ask_owner::<Vec<ListedGroup>>(context, owner, Request::List(request.clone())).await {
             Ok(groups) => response.groups.extend(groups),
             Err(error) if error.kind == ResponseError::NotCoordinator => {}
