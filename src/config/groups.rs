@@ -3,6 +3,7 @@
 use super::{Problems, Settings};
 
 const ASSIGNORS: &str = "group.consumer.assignors";
+const PROTOCOLS: &str = "group.coordinator.rebalance.protocols";
 
 /// A way for the broker to share out partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +38,8 @@ pub struct GroupConfig {
     pub max_session_timeout_ms: i32,
     pub max_size: usize,
 
+    /// Whether `group.coordinator.rebalance.protocols` lists `consumer`.
+    pub serves_consumer_protocol: bool,
     /// Never empty. The first is the default.
     pub consumer_assignors: Vec<Assignor>,
     pub consumer_assignment_interval_ms: i32,
@@ -68,6 +71,7 @@ impl GroupConfig {
             min_session_timeout_ms: settings.get("group.min.session.timeout.ms"),
             max_session_timeout_ms: settings.get("group.max.session.timeout.ms"),
             max_size: settings.get("group.max.size"),
+            serves_consumer_protocol: settings.list(PROTOCOLS).any(|name| name == "consumer"),
             consumer_assignors: settings.list(ASSIGNORS).filter_map(Assignor::parse).collect(),
             consumer_assignment_interval_ms: settings.get("group.consumer.assignment.interval.ms"),
             consumer_heartbeat_interval_ms: settings.get("group.consumer.heartbeat.interval.ms"),
@@ -100,6 +104,9 @@ pub(super) fn check(settings: &Settings, problems: &mut Problems) {
     if value(heartbeat) >= value(session) {
         problems.errors.push(settings.problem(heartbeat, &format!("is not below {session}, {}", value(session))));
     }
+    if !settings.list(PROTOCOLS).any(|name| name == "classic") {
+        problems.errors.push(settings.problem(PROTOCOLS, "must list classic").suggest(PROTOCOLS, "classic,consumer"));
+    }
     if settings.list(ASSIGNORS).next().is_none() || settings.list(ASSIGNORS).any(|name| Assignor::parse(name).is_none())
     {
         let problem = settings.problem(ASSIGNORS, "must list uniform, range or both: Ringway cannot load Java classes");
@@ -112,11 +119,12 @@ mod tests {
     use crate::config::BrokerConfig;
 
     #[test]
-    fn timers_outside_their_bounds_and_unknown_assignors_are_refused() {
+    fn timers_outside_their_bounds_and_unusable_lists_are_refused() {
         for (key, value) in [
             ("group.consumer.heartbeat.interval.ms", "100"),
             ("group.consumer.session.timeout.ms", "60001"),
             ("group.consumer.assignors", "uniform,com.example.Assignor"),
+            ("group.coordinator.rebalance.protocols", "consumer"),
         ] {
             assert_eq!(BrokerConfig::from_pairs(&[(key, value)]).unwrap_err().errors[0].key, key);
         }

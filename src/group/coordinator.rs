@@ -15,6 +15,7 @@ use super::scope::{Scope, Timer};
 use super::state::State;
 use super::{Caller, Event, Record, Request, Response, Step, Text, Token, keep};
 use crate::config::GroupConfig;
+use crate::protocol::ApiError;
 
 #[derive(Default)]
 struct Group {
@@ -99,6 +100,12 @@ impl Coordinator {
                 | Request::DescribeConsumers(_)
         );
         let outcome = match (request.group().cloned(), request) {
+            (_, Request::ConsumerHeartbeat(_) | Request::DescribeConsumers(_))
+                if !self.config.serves_consumer_protocol =>
+            {
+                let message = "group.coordinator.rebalance.protocols does not list consumer";
+                Err(ApiError::new(ResponseError::UnsupportedVersion, message))
+            }
             (Some(id), _) if id.is_empty() && needs_name => Err(ResponseError::InvalidGroupId.into()),
             (_, Request::List(filters)) => Ok(Some(Response::List(self.list(&filters)))),
             (id, request) => {

@@ -27,6 +27,12 @@ impl Consumers {
         if &*request.protocol_type != CONSUMER_PROTOCOL_TYPE || !protocols.iter().any(is_common) {
             return Err(ResponseError::InconsistentGroupProtocol.into());
         }
+        if join.must_ask_for_id() {
+            self.check_vacancy(scope)?;
+            let id = join.new_member_id(scope);
+            join.hand_out_id(scope, id);
+            return Ok(());
+        }
         let protocol = protocols[0].clone();
         let subscription = Subscription::read(&protocol.metadata, scope.topics)
             .map_err(|_| ResponseError::InconsistentGroupProtocol)?;
@@ -48,10 +54,6 @@ impl Consumers {
         };
         let update = Update { id: id.clone(), replaces, profile };
         self.check_update(scope, &update)?;
-        if join.must_ask_for_id() {
-            join.hand_out_id(scope, id);
-            return Ok(());
-        }
 
         let is_resubscribed = self.update(scope, update);
         self.reconcile(scope, &id, Some(&subscription.owned), is_resubscribed);

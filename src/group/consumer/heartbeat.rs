@@ -8,7 +8,7 @@ use super::membership::Update;
 use super::{AWAY_EPOCH, Consumers, JOIN_EPOCH, LEAVE_EPOCH, Member};
 use crate::config::GroupConfig;
 use crate::group::history::Cause;
-use crate::group::records::{Assignment, ConsumerChange, Owned, Profile, Progress};
+use crate::group::records::{Assignment, ConsumerChange, Owned, Profile};
 use crate::group::scope::{Scope, Timer};
 use crate::group::topics::{Partitions, by_topic};
 use crate::group::{Caller, Commit, Text, keep};
@@ -128,8 +128,10 @@ impl Consumers {
             self.remove(scope, &id, cause.clone());
             return Ok(Some(cause));
         }
-        let (revoking, progress) = (Owned::new(), Progress::Stable);
-        let away = Assignment { epoch: AWAY_EPOCH, revoking, progress, ..member.assignment.clone() };
+        // Its successor starts at the join epoch, and holds these partitions from then.
+        let assigned = member.assignment.assigned.keys().map(|partition| (*partition, JOIN_EPOCH)).collect();
+        let previous_epoch = member.assignment.previous_epoch;
+        let away = Assignment { epoch: AWAY_EPOCH, previous_epoch, assigned, ..Assignment::default() };
         scope.timers.cancel(&Timer::Step(id.clone()));
         self.store(scope, ConsumerChange::Assignment(id, Some(away)));
         Ok(None)

@@ -31,9 +31,8 @@ impl Consumers {
         if old == Some(&update.profile) && *old_id == update.id {
             return Ok(());
         }
-        if old.is_none() && self.roster.members.len() >= scope.config.consumer_max_size {
-            let message = format!("the group is full: group.consumer.max.size is {}", scope.config.consumer_max_size);
-            return Err(ApiError::new(ResponseError::GroupMaxSizeReached, message));
+        if old.is_none() {
+            self.check_vacancy(scope)?;
         }
         if let Some(pattern) = update.profile.pattern.as_ref().filter(|pattern| !self.matches.contains_key(*pattern)) {
             Pattern::compile(pattern)?;
@@ -48,6 +47,14 @@ impl Consumers {
         scope.check_member_room(self.counts.profiles_bytes, old_bytes, profile_size_bytes(&update.id, &update.profile))
     }
 
+    pub(super) fn check_vacancy(&self, scope: &Scope) -> Result<(), ApiError> {
+        if self.roster.members.len() < scope.config.consumer_max_size {
+            return Ok(());
+        }
+        let message = format!("the group is full: group.consumer.max.size is {}", scope.config.consumer_max_size);
+        Err(ApiError::new(ResponseError::GroupMaxSizeReached, message))
+    }
+
     /// Stores the update and whatever follows from it. Tells whether the member's subscription changed.
     pub(super) fn update(&mut self, scope: &mut Scope, update: Update) -> bool {
         let Update { id, replaces, profile } = update;
@@ -59,6 +66,8 @@ impl Consumers {
         }
         let old = self.roster.members.get(&id).map(|member| &member.profile);
         let trigger = match old {
+            // A member that reads nothing and asks for no assignor changes nobody's share.
+            None if subscribes_alike(&Profile::default(), &profile) && profile.assignor.is_none() => None,
             None => Some("joined"),
             Some(old) if !subscribes_alike(old, &profile) => Some("changed its subscription"),
             Some(old) if old.assignor != profile.assignor => Some("asked for another assignor"),
@@ -122,12 +131,12 @@ impl Consumers {
         is_changed
     }
 
-    /// FNV-1a over the ids and sizes of the subscribed topics. It is stored, so it must never change.
-    fn topics_hash(&self, scope: &Scope) -> i64 {
+    /// FNV-1a over the ids and sizes of the subscribed topics, or 0 for none. It is stored, so it must never change.
+    pub(super) fn topics_hash(&self, scope: &Scope) -> i64 {
+        const BASIS: u64 = 0xcbf2_9ce4_8422_2325;
         let topics = self.subscribed_topics().into_iter().filter_map(|name| scope.topics.find(&name));
         let bytes = topics.flat_map(|(id, count)| id.0.into_bytes().into_iter().chain(count.to_be_bytes()));
-        bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
-            as i64
+        (bytes.fold(BASIS, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)) ^ BASIS) as i64
     }
 
     /// The assignor that most members asked for, or else the broker's first.

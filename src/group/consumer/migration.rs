@@ -4,12 +4,13 @@ use kafka_protocol::ResponseError;
 
 use super::{Consumers, FIRST_EPOCH, Member};
 use crate::group::Text;
-use crate::group::classic::{self, Classic};
+use crate::group::classic::{self, Classic, Phase};
 use crate::group::codec::Malformed;
 use crate::group::embedded::{Subscription, read_assignment, write_assignment};
 use crate::group::records::{Assignment, ClassicMetadata, ConsumerChange, Profile, SnapshotMember};
 use crate::group::scope::Scope;
 use crate::protocol::ApiError;
+use crate::types::PartitionId;
 
 impl Consumers {
     /// The consumer group that would take the place of `classic`. Nothing is stored: see [`Self::store_whole`].
@@ -36,7 +37,17 @@ impl Consumers {
             group.change(id.clone(), |member| *member = upgraded);
             scope.check_member_room(classic.size_bytes(), classic.size_bytes(), group.counts.profiles_bytes)?;
         }
+        // The leader's assignment stands if it is up to date. Otherwise the topics count as changed.
+        if classic.phase == Phase::Stable && group.is_fully_assigned(scope) {
+            group.group_epoch.topics_hash = group.topics_hash(scope);
+        }
         Ok(group)
+    }
+
+    /// Whether each partition of the subscribed topics is held by exactly one member.
+    fn is_fully_assigned(&self, scope: &Scope) -> bool {
+        let mut topics = self.counts.topics.keys().filter_map(|name| scope.topics.find(name));
+        topics.all(|(topic, count)| (0..count).all(|index| self.counts.held.get(&PartitionId { topic, index }) == 1))
     }
 
     /// Builds the group again from its own records, and queues them.

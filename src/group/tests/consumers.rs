@@ -93,6 +93,44 @@ fn a_static_member_is_replaced_only_once_it_has_stepped_out() {
     old.leave(&mut world, -2);
     new.confirm(&mut world).unwrap();
     assert_eq!((new.epoch(), new.assigned), before);
+    assert_eq!(world.commit(&"new".into(), 0, "a", 0), Ok(()), "it has held the partition since it joined");
+}
+
+#[test]
+fn a_member_that_subscribes_to_nothing_disturbs_nobody() {
+    let mut world = World::new();
+    let [mut first, mut reader, mut second] = ["first", "reader", "second"].map(Consumer::new);
+    for idle in [&mut first, &mut second] {
+        idle.request.subscribed_topic_names = Some(Vec::new());
+    }
+    first.confirm(&mut world).unwrap();
+    assert_eq!(first.epoch(), 1);
+    world.converge(&mut [&mut first, &mut reader]);
+    second.confirm(&mut world).unwrap();
+    world.restart();
+    assert_eq!((second.epoch(), &*world.state()), (reader.epoch(), "consumer Stable"));
+}
+
+#[test]
+fn the_consumer_protocol_can_be_turned_off() {
+    let mut world = World::with(&[("group.coordinator.rebalance.protocols", "classic")]);
+    world.form([ClassicMember::new()]);
+    assert_eq!(Consumer::new("one").confirm(&mut world), Err(UnsupportedVersion));
+    let token = world.send(Request::DescribeConsumers(GROUP.into()));
+    assert!(matches!(world.replies[&token], Err(UnsupportedVersion)));
+    assert_eq!(world.state(), "classic Stable");
+}
+
+#[test]
+fn a_classic_newcomer_is_given_an_id_before_its_subscription_is_read_unless_the_group_is_full() {
+    let mut world = World::with(&[("group.consumer.max.size", "2")]);
+    Consumer::new("one").confirm(&mut world).unwrap();
+    let mut garbled = ClassicMember::new();
+    garbled.request.protocols[0].metadata = Bytes::new();
+    let token = garbled.send_join(&mut world);
+    assert_eq!(world.reply::<JoinGroupResponse>(token), Err(InconsistentGroupProtocol));
+    Consumer::new("two").confirm(&mut world).unwrap();
+    assert_eq!(world.ask::<JoinGroupResponse>(ClassicMember::new().join()), Err(GroupMaxSizeReached));
 }
 
 /// A classic group whose one member holds all of "a".
@@ -127,17 +165,28 @@ fn a_live_group_moves_to_the_consumer_protocol_and_back_with_its_offsets() {
 #[test]
 fn a_static_member_changes_protocol_in_either_direction_without_a_rebalance() {
     let mut world = World::new();
-    classic_owner(&mut world);
+    let old = classic_owner(&mut world);
     let mut new = Consumer::new("new");
     new.request.instance_id = Some("host".into());
     new.confirm(&mut world).unwrap();
-    assert_eq!(new.assigned.len(), 4);
+    assert_eq!((new.epoch(), new.assigned.len()), (old.generation, 4));
 
     let mut rolled_back = ClassicMember::with_instance("host");
     rolled_back.join_now(&mut world);
     assert_eq!(world.state(), "classic Stable");
     let synced: SyncGroupResponse = world.ask(rolled_back.sync(&[])).unwrap();
     assert_eq!(read_assignment(&synced.assignment, &world.topics).unwrap().0, new.assigned);
+}
+
+#[test]
+fn an_upgrade_shares_out_the_partitions_that_the_classic_leader_had_not_seen() {
+    let mut world = World::new();
+    classic_owner(&mut world);
+    world.topics.0.get_mut("a").unwrap().1 = 6;
+    let mut new = Consumer::new("new");
+    new.request.instance_id = Some("host".into());
+    new.confirm(&mut world).unwrap();
+    assert_eq!(new.assigned.len(), 6);
 }
 
 #[test]
