@@ -18,4 +18,5 @@ pub mod record;
 pub mod replica;
 pub mod runtime;
 pub mod shard;
+pub mod transaction;
 pub mod types;

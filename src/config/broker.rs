@@ -9,8 +9,8 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::{
-    ClusterConfig, GroupConfig, Problem, Problems, ReplicationConfig, Settings, Sources, TopicConfig, groups,
-    listeners, rules, topic,
+    ClusterConfig, GroupConfig, Problem, Problems, ReplicationConfig, Settings, Sources, TopicConfig,
+    TransactionConfig, groups, listeners, rules, topic,
 };
 use crate::types::NodeId;
 
@@ -112,6 +112,7 @@ pub struct BrokerConfig {
     pub cluster: ClusterConfig,
     pub replication: ReplicationConfig,
     pub groups: Arc<GroupConfig>,
+    pub transactions: Arc<TransactionConfig>,
     /// The settings of a topic that overrides nothing.
     pub topic_defaults: Arc<TopicConfig>,
     /// Every key as text, with its origin.
@@ -200,6 +201,7 @@ impl BrokerConfig {
             producer_id_expiration_ms: settings.get("producer.id.expiration.ms"),
             producer_id_expiration_check_interval_ms: settings.get("producer.id.expiration.check.interval.ms"),
             groups: Arc::new(GroupConfig::new(&settings)),
+            transactions: Arc::new(TransactionConfig::new(&settings)),
             topic_defaults: Arc::new(topic::defaults(&settings)),
             settings,
         })

@@ -23,6 +23,7 @@ mod rules;
 mod settings;
 mod table;
 mod topic;
+mod transactions;
 mod value;
 
 pub use broker::{BrokerConfig, IoMode, Listener};
@@ -35,3 +36,4 @@ pub use settings::{Effective, Settings};
 pub use topic::{
     CleanupPolicy, CompressionType, TimestampType, TopicConfig, topic_key_type, unsupported_topic_overrides,
 };
+pub use transactions::TransactionConfig;

@@ -91,17 +91,28 @@ impl<'a> Reader<'a> {
         (0..self.length()?.unwrap_or(0)).map(|_| item(self)).collect()
     }
 
-    /// Reads the end of a struct, and gives its tagged field 0 if it has one. No schema here uses another.
+    /// Reads the end of a struct, and gives its tagged field 0 if it has one.
     pub fn end(&mut self) -> Result<Option<Reader<'a>>, Malformed> {
         let mut first = None;
+        self.end_with_fields(|tag, field| {
+            if tag == 0 {
+                first = Some(field);
+            }
+            Ok(())
+        })?;
+        Ok(first)
+    }
+
+    /// Reads the end of a struct, and visits each of its tagged fields.
+    pub fn end_with_fields(
+        &mut self,
+        mut visit: impl FnMut(usize, Reader<'a>) -> Result<(), Malformed>,
+    ) -> Result<(), Malformed> {
         for _ in 0..if self.is_flexible { self.varint()? } else { 0 } {
             let (tag, length) = (self.varint()?, self.varint()?);
-            let rest = self.take(length)?;
-            if tag == 0 {
-                first = Some(Reader { rest, is_flexible: true });
-            }
+            visit(tag, Reader { rest: self.take(length)?, is_flexible: true })?;
         }
-        Ok(first)
+        Ok(())
     }
 }
 
@@ -185,6 +196,13 @@ impl<'a> Writer<'a> {
     /// Ends a struct that has no tagged field.
     pub fn end(&mut self) -> &mut Self {
         if self.is_flexible { self.varint(0) } else { self }
+    }
+
+    /// Ends a flexible struct with those of `fields` that are present. Their tags must ascend.
+    pub fn end_with_fields(&mut self, fields: &[(usize, Option<&[u8]>)]) -> &mut Self {
+        let present = fields.iter().filter_map(|(tag, bytes)| Some((*tag, (*bytes)?)));
+        self.varint(present.clone().count());
+        present.fold(self, |writer, (tag, bytes)| writer.varint(tag).varint(bytes.len()).raw(bytes))
     }
 
     /// Ends a flexible struct with what `write` writes as its tagged field 0.

@@ -128,6 +128,7 @@ macro_rules! responses {
         })*
     };
 }
+pub(crate) use responses;
 
 responses! {
     /// For `Heartbeat`, `Commit` and `Delete`.

@@ -10,10 +10,10 @@
 //! - Whatever is kept is copied out of the request and counted in [`Coordinator::size_bytes`].
 
 mod classic;
-mod codec;
+pub(crate) mod codec;
 mod consumer;
 mod coordinator;
-mod deadlines;
+pub(crate) mod deadlines;
 mod embedded;
 mod history;
 mod limits;
@@ -29,8 +29,10 @@ mod tests;
 mod topics;
 
 pub use codec::Malformed;
+pub(crate) use consumer::Pattern;
 pub use coordinator::Coordinator;
 pub use history::{Cause, Event, EventKind};
+pub(crate) use messages::responses;
 pub use messages::{Caller, Commit, Effects, NewOffset, Request, Response, Step, Token};
 pub use records::Record;
 pub use topics::Topics;
@@ -48,6 +50,6 @@ pub fn partition_for(group: &str, partition_count: i32) -> i32 {
 }
 
 /// Copies text that is to be kept. A slice of a request would hold the whole request in memory.
-fn keep(text: &str) -> Text {
+pub(crate) fn keep(text: &str) -> Text {
     Text::from_string(text.to_owned())
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::header::{CONTROL, DELETE_HORIZON, TRANSACTIONAL};
-use super::{BatchHeader, Codec, HEADER_BYTES, NO_TIMESTAMP, Record, RecordHeader, compress, varint};
+use super::{BatchHeader, CheckedBatch, Codec, HEADER_BYTES, NO_TIMESTAMP, Record, RecordHeader, compress, varint};
 use crate::types::{LeaderEpoch, Offset, ProducerId};
 
 /// A batch under construction. The caller keeps it below 2 GiB.
@@ -151,5 +151,12 @@ impl BatchBuilder {
         }
         header.seal(&mut bytes);
         bytes.into()
+    }
+
+    /// Finishes a batch that the broker appends for itself.
+    pub fn finish_checked(self) -> CheckedBatch {
+        let bytes = self.finish();
+        let header = BatchHeader::parse(&bytes).expect("the builder wrote it");
+        CheckedBatch { bytes, header, log_append_time: None }
     }
 }

@@ -9,6 +9,7 @@ mod compress;
 mod error;
 mod header;
 mod inflate;
+mod marker;
 mod records;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ pub use header::{
     verify_stored,
 };
 pub use inflate::Inflater;
+pub use marker::{MARKER_MAX_BYTES, Marker, Outcome};
 pub use records::{
     Record, RecordHeader, Records, TimedOffset, first_record_at_or_after, max_timestamp_record, records,
 };

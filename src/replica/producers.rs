@@ -1,24 +1,29 @@
-//! What one partition remembers of its idempotent producers.
+//! What one partition remembers of its idempotent producers, and of their open transactions.
 //!
 //! It tells a retry from a new batch, and refuses gaps and stale epochs, by Apache's rules.
 //!
 //! - A retry is recognised by its sequence numbers alone, among the producer's last five batches.
 //! - An unknown producer may start at any sequence: its state may have expired, and it cannot know.
+//! - A producer is never forgotten while it has a transaction open.
 //! - Checking and recording a known producer's batch allocates nothing.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_producers_response::ProducerState;
 use serde::{Deserialize, Serialize};
 
+use super::outcomes::Span;
 use crate::protocol::ApiError;
-use crate::record::BatchHeader;
+use crate::record::{BatchHeader, Marker};
 use crate::types::{Offset, ProducerId};
 
 /// The most producers that a partition remembers, at about 250 bytes each. Beyond it the quietest are forgotten early.
 pub const PRODUCERS_MAX: usize = 65_536;
 /// How many are forgotten at once, so that finding them costs little per new producer.
 const EVICTED_AT_ONCE: usize = PRODUCERS_MAX / 16;
+/// The most open transactions, so that there are always producers to forget.
+const OPEN_MAX: usize = PRODUCERS_MAX / 2;
 /// A producer has at most this many batches in flight.
 const BATCHES_KEPT: usize = 5;
 
@@ -38,25 +43,33 @@ pub enum Admission {
 pub struct Producers {
     /// A tree, because clients choose the keys and a cheap hash could be flooded.
     known: BTreeMap<ProducerId, Producer>,
+    /// The first offset of each open transaction.
+    open: BTreeSet<Offset>,
 }
 
 /// [`Producers`] as a snapshot holds them.
 ///
-/// A variant never changes, so neither may the fields of the types in it. More state, such as open transactions, is a
-/// new variant at the end.
+/// A variant never changes, so neither may the fields of the types in it. More state is a new variant at the end.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum StoredProducers {
     V1(Vec<(ProducerId, Producer)>),
 }
 
 /// One producer's epoch and latest batches.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Producer {
     epoch: i16,
     /// By the broker's clock, so that replaying old records does not expire a live producer.
     last_seen_ms: i64,
     /// Oldest first.
     batches: VecDeque<Appended>,
+    /// The end and the time of its last batch of any kind.
+    last_offset: Offset,
+    last_timestamp: i64,
+    /// Where its open transaction starts.
+    open_from: Option<Offset>,
+    /// That of its last marker, or -1.
+    coordinator_epoch: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,51 +82,55 @@ struct Appended {
 }
 
 impl Producers {
-    /// Judges a batch from a client. It changes nothing, so a batch that is refused later leaves no trace.
+    /// Judges a batch at the leader. It changes nothing, so a batch that is refused later leaves no trace.
     pub fn check(&self, header: &BatchHeader) -> Result<Admission, ApiError> {
-        let Some((id, producer)) = header.producer_id().and_then(|id| self.known.get_key_value(&id)) else {
-            return Ok(Admission::New);
-        };
-        let (epoch, sequence) = (header.producer_epoch(), header.base_sequence());
-        if epoch < producer.epoch {
-            let message = format!("producer {id} sent epoch {epoch}, but has already written with {}", producer.epoch);
-            return Err(ApiError::new(ResponseError::InvalidProducerEpoch, message));
+        let Some(id) = header.producer_id() else { return Ok(Admission::New) };
+        let producer = self.known.get(&id);
+        if let Some(duplicate) = producer.map(|producer| producer.check(id, header)).transpose()?.flatten() {
+            return Ok(duplicate);
         }
-
-        let mut expected = 0;
-        if epoch == producer.epoch {
-            let is_same =
-                |sent: &&Appended| (sent.base_sequence, sent.last_sequence) == (sequence, header.last_sequence());
-            if let Some(&Appended { base_offset, last_offset, max_timestamp, .. }) =
-                producer.batches.iter().find(is_same)
-            {
-                return Ok(Admission::Duplicate { base_offset, last_offset, max_timestamp });
+        match (producer.and_then(|producer| producer.open_from), header.is_transactional()) {
+            (Some(_), false) => {
+                let message =
+                    format!("producer {id} has a transaction open, but sent a batch that is not transactional");
+                Err(ApiError::new(ResponseError::InvalidTxnState, message))
             }
-            expected = producer.batches.back().map_or(0, |last| last.last_sequence.checked_add(1).unwrap_or(0));
+            (None, true) if !header.is_control() && self.open.len() >= OPEN_MAX => {
+                let message = format!("a partition may have {OPEN_MAX} transactions open at once");
+                Err(ApiError::new(ResponseError::NotEnoughReplicas, message))
+            }
+            _ => Ok(Admission::New),
         }
-        if sequence != expected {
-            let message = format!("producer {id} sent sequence {sequence} in epoch {epoch}, but {expected} is next");
-            return Err(ApiError::new(ResponseError::OutOfOrderSequenceNumber, message));
-        }
-        Ok(Admission::New)
     }
 
-    /// Notes a batch that was appended at `base_offset`, live or on replay.
+    pub fn check_epoch(&self, id: ProducerId, epoch: i16) -> Result<(), ApiError> {
+        self.known.get(&id).map_or(Ok(()), |producer| producer.check_epoch(id, epoch))
+    }
+
+    /// Judges a marker at the leader, besides what [`Self::check`] makes of its header.
+    pub fn check_marker(&self, id: ProducerId, marker: Marker) -> Result<(), ApiError> {
+        match self.known.get(&id).map(|producer| producer.coordinator_epoch) {
+            Some(seen) if seen > marker.coordinator_epoch => {
+                let message = format!("producer {id} has had a marker from coordinator epoch {seen}");
+                Err(ApiError::new(ResponseError::TransactionCoordinatorFenced, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Notes a batch that was appended at `base_offset`, live or on replay. For a marker, [`Self::end`] must follow.
     pub fn record(&mut self, header: &BatchHeader, base_offset: Offset, now_wall_ms: i64) {
         let Some(id) = header.producer_id() else { return };
-        let epoch = header.producer_epoch();
-        let producer = self.known.entry(id).or_insert_with(|| Producer {
-            epoch,
-            last_seen_ms: now_wall_ms,
-            batches: VecDeque::new(),
-        });
-        producer.last_seen_ms = now_wall_ms;
+        let (epoch, last_offset) = (header.producer_epoch(), base_offset + header.last_offset_delta().into());
+        let producer = self.known.entry(id).or_insert_with(|| Producer { coordinator_epoch: -1, ..Default::default() });
+        (producer.last_seen_ms, producer.last_offset) = (now_wall_ms, last_offset);
+        producer.last_timestamp = header.max_timestamp();
         if producer.epoch != epoch {
             producer.epoch = epoch;
             producer.batches.clear();
         }
-        // A transaction marker may raise the epoch, but takes no sequence number.
-        if !header.is_control() {
+        // Markers and offset commits are the broker's own, and take no sequence numbers.
+        if header.base_sequence() >= 0 {
             if producer.batches.len() == BATCHES_KEPT {
                 producer.batches.pop_front();
             }
@@ -122,18 +139,61 @@ impl Producers {
                 base_sequence: header.base_sequence(),
                 last_sequence: header.last_sequence(),
                 base_offset,
-                last_offset: base_offset + header.last_offset_delta().into(),
+                last_offset,
                 max_timestamp: header.max_timestamp(),
             });
+        }
+        if header.is_transactional() && !header.is_control() && producer.open_from.is_none() {
+            producer.open_from = Some(base_offset);
+            self.open.insert(base_offset);
         }
         if self.known.len() > PRODUCERS_MAX {
             self.evict_quietest();
         }
     }
 
+    /// Applies the marker whose header was just recorded, and gives the transaction that it ends, if one was open.
+    pub fn end(&mut self, header: &BatchHeader, marker: Marker) -> Option<Span> {
+        let id = header.producer_id()?;
+        let producer = self.known.get_mut(&id)?;
+        producer.coordinator_epoch = marker.coordinator_epoch;
+        let first_offset = producer.open_from.take()?;
+        self.open.remove(&first_offset);
+        Some(Span { producer: id, first_offset, marker_offset: producer.last_offset })
+    }
+
+    pub fn knows(&self, id: ProducerId) -> bool {
+        self.known.contains_key(&id)
+    }
+
+    /// Whether the producer has a transaction open in `epoch`.
+    pub fn is_open(&self, id: ProducerId, epoch: i16) -> bool {
+        self.known.get(&id).is_some_and(|producer| producer.epoch == epoch && producer.open_from.is_some())
+    }
+
+    /// Where the oldest open transaction starts.
+    pub fn first_open(&self) -> Option<Offset> {
+        self.open.first().copied()
+    }
+
+    pub fn describe(&self) -> Vec<ProducerState> {
+        let describe = |(id, producer): (&ProducerId, &Producer)| {
+            ProducerState::default()
+                .with_producer_id(id.0.into())
+                .with_producer_epoch(producer.epoch.into())
+                .with_last_sequence(producer.batches.back().map_or(-1, |last| last.last_sequence))
+                .with_last_timestamp(producer.last_timestamp)
+                .with_coordinator_epoch(producer.coordinator_epoch)
+                .with_current_txn_start_offset(Offset::to_wire(producer.open_from))
+        };
+        self.known.iter().map(describe).collect()
+    }
+
     /// Forgets the producers that have written nothing for `expiration_ms` (`producer.id.expiration.ms`).
     pub fn expire(&mut self, now_wall_ms: i64, expiration_ms: i64) {
-        self.known.retain(|_, producer| now_wall_ms.saturating_sub(producer.last_seen_ms) < expiration_ms);
+        self.known.retain(|_, producer| {
+            producer.open_from.is_some() || now_wall_ms.saturating_sub(producer.last_seen_ms) < expiration_ms
+        });
     }
 
     /// The last offset of each producer's last batch, which compaction must keep.
@@ -143,10 +203,12 @@ impl Producers {
 
     /// Goes by offsets, not by the clock, so that a replay forgets the same producers.
     fn evict_quietest(&mut self) {
-        let last_offset = |producer: &Producer| producer.batches.back().map(|last| last.last_offset);
-        let mut ranked: Vec<_> = self.known.iter().map(|(id, producer)| (last_offset(producer), *id)).collect();
-        for (_, id) in ranked.select_nth_unstable(EVICTED_AT_ONCE).0 {
-            self.known.remove(id);
+        let closed = self.known.iter().filter(|(_, producer)| producer.open_from.is_none());
+        let mut ranked: Vec<_> = closed.map(|(id, producer)| (producer.last_offset, *id)).collect();
+        if ranked.len() > EVICTED_AT_ONCE {
+            for (_, id) in ranked.select_nth_unstable(EVICTED_AT_ONCE).0 {
+                self.known.remove(id);
+            }
         }
     }
 
@@ -155,7 +217,38 @@ impl Producers {
     }
 
     pub fn from_stored(StoredProducers::V1(known): StoredProducers) -> Self {
-        Self { known: known.into_iter().collect() }
+        let open = known.iter().filter_map(|(_, producer)| producer.open_from).collect();
+        Self { known: known.into_iter().collect(), open }
+    }
+}
+
+impl Producer {
+    fn check_epoch(&self, id: ProducerId, epoch: i16) -> Result<(), ApiError> {
+        if epoch >= self.epoch {
+            return Ok(());
+        }
+        let message = format!("producer {id} sent epoch {epoch}, but has already reached {}", self.epoch);
+        Err(ApiError::new(ResponseError::InvalidProducerEpoch, message))
+    }
+
+    /// Gives the earlier copy of a batch that is a retry.
+    fn check(&self, id: ProducerId, header: &BatchHeader) -> Result<Option<Admission>, ApiError> {
+        let (epoch, sequence) = (header.producer_epoch(), header.base_sequence());
+        self.check_epoch(id, epoch)?;
+        let mut expected = 0;
+        if epoch == self.epoch {
+            let is_same =
+                |sent: &&Appended| (sent.base_sequence, sent.last_sequence) == (sequence, header.last_sequence());
+            if let Some(&Appended { base_offset, last_offset, max_timestamp, .. }) = self.batches.iter().find(is_same) {
+                return Ok(Some(Admission::Duplicate { base_offset, last_offset, max_timestamp }));
+            }
+            expected = self.batches.back().map_or(0, |last| last.last_sequence.checked_add(1).unwrap_or(0));
+        }
+        if sequence >= 0 && sequence != expected {
+            let message = format!("producer {id} sent sequence {sequence} in epoch {epoch}, but {expected} is next");
+            return Err(ApiError::new(ResponseError::OutOfOrderSequenceNumber, message));
+        }
+        Ok(None)
     }
 }
 

@@ -19,6 +19,7 @@ mod reconcile;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::heartbeat::check_request;
+pub use self::pattern::Pattern;
 use super::Text;
 use super::limits::{MEMBER_CHARGE_BYTES, NAME_CHARGE_BYTES, PARTITION_CHARGE_BYTES};
 use super::records::{Assignment, Change, ConsumerChange, GroupEpoch, Profile, Progress, TargetEpoch};

@@ -11,6 +11,7 @@ use crate::group::limits::PATTERN_MAX_BYTES;
 use crate::group::{Text, Topics, keep};
 use crate::protocol::ApiError;
 
+#[derive(Debug)]
 pub struct Pattern(Regex);
 
 impl Pattern {
@@ -21,6 +22,10 @@ impl Pattern {
         let pattern = re2::translate(pattern).map_err(|why| refuse(&why))?;
         // It is checked bare as well, since the brackets around it could complete one like `a)(b`.
         build(&pattern).and_then(|_| build(&format!("^(?:{pattern})$"))).map(Self).map_err(|error| refuse(&error))
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.is_match(name.as_bytes())
     }
 
     pub fn select(&self, topics: &dyn Topics) -> BTreeSet<Text> {
