@@ -55,6 +55,15 @@ fn cached_pages(file: BorrowedFd<'_>, position: u64, size_bytes: u64) -> Option<
     (result == 0).then_some(counts[0])
 }
 
+/// Starts writing a range's dirty pages to the disk. A failure shows at the next sync.
+///
+/// This one is for helper threads, since it waits while the disk's queue is full.
+pub fn start_writeback(file: impl AsFd, position: u64, size_bytes: u64) {
+    let descriptor = file.as_fd().as_raw_fd();
+    // SAFETY: the call takes no pointer, and the descriptor is open.
+    unsafe { libc::sync_file_range(descriptor, position as _, size_bytes as _, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
 /// A file that is written through the ring, past the page cache.
 pub struct DirectFile(DmaFile);
 

@@ -1,9 +1,8 @@
 //! Writes the segment that will replace a group, in its folder's I/O mode.
 
 use std::io::{self, IoSlice};
-use std::num::NonZeroU64;
 
-use rustix::fs::{Advice, OFlags, Timespec, Timestamps, UTIME_OMIT};
+use rustix::fs::{OFlags, Timespec, Timestamps, UTIME_OMIT};
 
 use super::Cleaner;
 use super::pace::Pace;
@@ -15,7 +14,7 @@ use crate::log::names::FileKind;
 use crate::log::partition_dir::PartitionDir;
 use crate::log::recovery::SegmentSummary;
 use crate::record::BatchHeader;
-use crate::runtime::file::write_all_at;
+use crate::runtime::file::{start_writeback, write_all_at};
 use crate::types::Offset;
 
 /// After this much, writeback is started and the free space is looked at.
@@ -113,8 +112,8 @@ impl Writer {
 
     fn end_stride(&mut self) -> io::Result<()> {
         let from = std::mem::replace(&mut self.stride_position, self.position);
-        // For dirty pages this advice starts writeback. Left to pile up, they would pause produces and delay a stop.
-        let _ = rustix::fs::fadvise(&self.draft.file, from, NonZeroU64::new(self.position - from), Advice::DontNeed);
+        // Left to pile up, dirty pages would pause produces and delay a stop.
+        start_writeback(&self.draft.file, from, self.position - from);
         // Compaction may be what frees the disk, so it gets half of the reserve. The rest keeps other writes from failing.
         let Space { free, reserve, .. } = self.draft.dir.folder.space()?;
         if free < reserve / 2 {

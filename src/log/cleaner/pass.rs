@@ -3,6 +3,7 @@
 use std::io;
 use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::fs::Advice;
 
@@ -22,7 +23,10 @@ use crate::types::Offset;
 /// Inputs of this size stay open until after the swap, so that their pages are freed at the cleaner's pace and not in
 /// one long unlink. A group has at most 32 of them.
 const HELD_MIN_BYTES: u64 = 32 << 20;
-const RELEASE_STEP_BYTES: u64 = 2 << 20;
+const RELEASE_STEP_BYTES: u64 = 1 << 20;
+/// Replies that are being sent from a replaced file get a second to finish before its pages go.
+const REPLY_WAIT: Duration = Duration::from_millis(5);
+const REPLY_WAITS_MAX: usize = 200;
 
 pub struct Pass {
     cleaner: &'static Cleaner,
@@ -117,6 +121,11 @@ impl Pass {
 
     /// Closes the files that a swap has unlinked, which is when the kernel frees them.
     pub fn release(&mut self, replaced: Vec<Arc<SegmentFile>>) -> io::Result<()> {
+        // A shard would wait for the disk to send pages that are gone, and its close would be the slow one.
+        let is_lent = || replaced.iter().any(|file| Arc::strong_count(file) > 1);
+        for _ in (0..REPLY_WAITS_MAX).take_while(|_| !self.held.is_empty() && is_lent()) {
+            std::thread::sleep(REPLY_WAIT);
+        }
         drop(replaced);
         let mut pace = Pace::new(&self.cleaner.rate, &self.cancel);
         for (file, size_bytes) in self.held.drain(..) {

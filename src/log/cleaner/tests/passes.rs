@@ -86,6 +86,22 @@ fn small_segments_merge_and_keep_the_age_of_the_newest() {
 }
 
 #[test]
+fn a_large_segment_is_copied_intact_and_stays_readable_for_a_reply_that_holds_it() {
+    let mut log = TestLog::new(IoMode::PageCache, 1 << 30);
+    let value = "v".repeat(1 << 20);
+    (0..33).for_each(|number| log.write(&format!("{}={value}", number % 2), Codec::None, None));
+    log.roll();
+    let lent = Arc::new(SegmentFile::open(&log.dir, Offset(0)).unwrap());
+    let Begun { mut pass, end_offset, groups, .. } = log.begin(cleaner(ROOMY_BYTES), Offset(33)).unwrap().unwrap();
+    let rewritten = pass.rewrite(&groups[0], Offset(0), Draft::create(&log.dir, Offset(0)).unwrap()).unwrap();
+    swap(&log.dir, &groups[0], &rewritten.index).unwrap();
+    pass.release(vec![lent.clone()]).unwrap();
+    assert_eq!(decode(&lent.read_at(0, 2 << 20).unwrap())[0].offsets.start, Offset(0));
+    log.model.clean(end_offset, end_offset, log.now_ms);
+    log.assert_recovers();
+}
+
+#[test]
 fn a_segment_that_loses_nothing_is_not_written_again() {
     let mut log = TestLog::with_segments(IoMode::PageCache, 1, &["a=1", "b=1 b=2"]);
     let inodes = |log: &TestLog| [0, 1].map(|base| fs::metadata(log.path(Offset(base))).unwrap().ino());
