@@ -61,6 +61,11 @@ impl Epochs {
         }
     }
 
+    /// Forgets the epochs that have no record below `end_offset`.
+    pub fn truncate(&mut self, end_offset: Offset) {
+        self.starts.truncate(self.starts.partition_point(|&(_, start)| start < end_offset));
+    }
+
     fn slot_of(&self, offset: Offset) -> Option<usize> {
         self.starts.partition_point(|&(_, start)| start <= offset).checked_sub(1)
     }
