@@ -11,6 +11,7 @@ pub mod group;
 pub mod log;
 pub mod metadata;
 pub mod network;
+pub mod peer;
 pub mod protocol;
 pub mod purgatory;
 pub mod quorum;

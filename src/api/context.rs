@@ -10,6 +10,7 @@ use super::Request;
 use crate::config::{BrokerConfig, Listener};
 use crate::controller::{Command, Outcome};
 use crate::metadata::Image;
+use crate::peer::CLIENT_ID_PREFIX;
 use crate::protocol::ApiError;
 use crate::runtime::oneshot;
 use crate::shard::Shard;
@@ -21,6 +22,8 @@ pub struct Context {
     pub peer: SocketAddr,
     /// The listener that the client came in on.
     pub listener: &'static Listener,
+    /// Whether the client is another broker, which has memory of its own.
+    pub is_peer: bool,
     /// The connection's shard.
     pub shard: &'static Shard,
 }
@@ -28,7 +31,16 @@ pub struct Context {
 impl Context {
     pub fn new(shard: &'static Shard, request: &Request, peer: SocketAddr, listener: &'static Listener) -> Self {
         let client_id = request.head.client_id.clone().unwrap_or_default();
-        Self { version: request.head.version, client_id, peer, listener, shard }
+        let is_peer =
+            client_id.starts_with(CLIENT_ID_PREFIX) && listener.name == shard.node.config.replication.listener;
+        Self { version: request.head.version, client_id, peer, listener, is_peer, shard }
+    }
+
+    /// Waits while unsent replies exceed their share. Produces may be waiting for a peer, so that never does.
+    pub async fn room_for_reply(&self) {
+        if !self.is_peer {
+            self.shard.node.memory.room_for_reply().await;
+        }
     }
 
     pub fn config(&self) -> &'static BrokerConfig {

@@ -1,4 +1,5 @@
-//! DeleteRecords: moves the start of partitions forward. The answer waits until no crash can undo that.
+//! DeleteRecords: moves the start of partitions forward. The answer waits until no crash of the leader can undo
+//! that, and until every replica that is up has followed.
 
 use std::ops::RangeInclusive;
 
@@ -7,6 +8,7 @@ use kafka_protocol::messages::delete_records_response::{DeleteRecordsPartitionRe
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
 use super::Context;
+use crate::runtime;
 use crate::types::Offset;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=2;
@@ -21,19 +23,21 @@ pub async fn handle(context: &Context, request: DeleteRecordsRequest) -> DeleteR
             if placed.topic.is_internal {
                 return Err(ResponseError::InvalidTopicException);
             }
-            Ok((owner, (asked.offset != UP_TO_THE_END).then_some(Offset(asked.offset))))
+            Ok((owner, (owner, (asked.offset != UP_TO_THE_END).then_some(Offset(asked.offset)))))
         })
     });
-    let starts = context.shard.ask_owners(questions, |partition, offset| async move {
-        Ok((partition.delete_records(offset)?, partition.folder().clone()))
+    let deadline_ms = runtime::now().monotonic_ms + u64::try_from(request.timeout_ms).unwrap_or(0);
+    let moves = context.shard.ask_owners(questions, |partition, (owner, offset)| async move {
+        Ok((owner, partition.delete_records(offset)?))
     });
-    let starts = starts.await;
+    let moves = moves.await;
     context.shard.checkpoint().await;
 
-    let mut starts = starts.into_iter().map(|start| {
-        let (offset, folder) = start?;
-        if folder.is_offline() { Err(ResponseError::KafkaStorageError) } else { Ok(offset) }
+    let waits = moves.into_iter().map(|moved| moved.map(|(owner, needed)| (owner, (needed, deadline_ms))));
+    let starts = context.shard.ask_owners(waits, |partition, (needed, deadline_ms)| async move {
+        partition.low_watermark_from(needed, deadline_ms).await
     });
+    let mut starts = starts.await.into_iter();
     let topics = request.topics.iter().map(|topic| {
         let partitions = topic.partitions.iter().zip(&mut starts).map(|(asked, start)| {
             DeleteRecordsPartitionResult::default()

@@ -13,6 +13,10 @@ use crate::types::LeaderEpoch;
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=10;
 const LEADER_EPOCH_SINCE: i16 = 4;
+const OFFSET_NOT_AVAILABLE_SINCE: i16 = 5;
+const CONSUMER: i32 = -1;
+/// A tool that may ask any replica.
+const DEBUGGER: i32 = -2;
 
 pub async fn handle(context: &Context, request: ListOffsetsRequest) -> ListOffsetsResponse {
     let asked = || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |asked| (topic, asked)));
@@ -26,11 +30,11 @@ pub async fn handle(context: &Context, request: ListOffsetsRequest) -> ListOffse
         }
         let lookup = lookup(asked.timestamp, context.version)?;
         let owner = view.by_name(&topic.name)?.owner(asked.partition_index)?;
-        Ok((owner, (LeaderEpoch::from_wire(asked.current_leader_epoch), lookup)))
+        Ok((owner, (LeaderEpoch::from_wire(asked.current_leader_epoch), lookup, request.replica_id.0)))
     });
-    let found = context.shard.ask_owners(questions, |partition, (epoch, lookup)| async move {
-        partition.check_leader_epoch(epoch)?;
-        partition.look_up(lookup).await
+    let found = context.shard.ask_owners(questions, |partition, (epoch, lookup, asker)| async move {
+        if asker == DEBUGGER { partition.check_leader_epoch(epoch) } else { partition.check_leader(epoch) }?;
+        partition.look_up(lookup, asker == CONSUMER).await
     });
 
     let mut found = found.await.into_iter();
@@ -44,6 +48,9 @@ pub async fn handle(context: &Context, request: ListOffsetsRequest) -> ListOffse
                     answer.with_leader_epoch(LeaderEpoch::to_wire(epoch))
                 }
                 Ok(None) => answer,
+                Err(ResponseError::OffsetNotAvailable) if context.version < OFFSET_NOT_AVAILABLE_SINCE => {
+                    answer.with_error_code(ResponseError::LeaderNotAvailable.code())
+                }
                 Err(error) => answer.with_error_code(error.code()),
             }
         });

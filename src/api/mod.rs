@@ -5,9 +5,11 @@ mod alter;
 mod context;
 mod coordinators;
 mod fetch;
+mod hints;
 mod output;
 pub mod produce;
 
+use std::cell::Cell;
 use std::ops::RangeInclusive;
 
 use bytes::Bytes;
@@ -125,11 +127,12 @@ impl Request {
     }
 }
 
-/// Handles `request`, and appends its reply to `output`.
+/// Handles `request`, and appends its reply to `output`. A peer's fetch stops waiting once `is_hurried` is set.
 pub async fn answer(
     context: &Context,
     request: Request,
     sessions: &mut FetchSessions,
+    is_hurried: &Cell<bool>,
     output: &mut Output,
 ) -> Result<(), Refusal> {
     let RequestHead { api_key, version, correlation_id, .. } = request.head;
@@ -140,7 +143,7 @@ pub async fn answer(
         };
     }
     match api_key {
-        FetchRequest::KEY => Box::pin(fetch::answer(context, request, sessions, output)).await,
+        FetchRequest::KEY => Box::pin(fetch::answer(context, request, sessions, is_hurried, output)).await,
         _ => dispatch(context, request, output).await,
     }
 }
@@ -151,14 +154,19 @@ async fn run<R: Message>(
     output: &mut Output,
     handle: impl AsyncFnOnce(&Context, R) -> R::Response,
 ) -> Result<(), Refusal> {
-    let (request, _permit) = decode(&context.shard.node.memory, frame, head.version).await?;
-    context.shard.node.memory.room_for_reply().await;
+    let (request, _permit) = decode(&context.shard.node.memory, frame, head.version, context.is_peer).await?;
+    context.room_for_reply().await;
     output.respond(head.correlation_id, head.version, &handle(context, request).await)
 }
 
 /// Decodes a request once there is memory for its elements, and for their answers.
-async fn decode<R: Message>(memory: &Memory, frame: Bytes, version: i16) -> Result<(R, Option<Permit>), Refusal> {
+async fn decode<R: Message>(
+    memory: &Memory,
+    frame: Bytes,
+    version: i16,
+    is_peer: bool,
+) -> Result<(R, Option<Permit>), Refusal> {
     let guarded = protocol::guard::<R>(frame, version, memory.elements_max())?;
-    let permit = memory.reserve_elements(guarded.elements()).await;
+    let permit = memory.reserve_elements(guarded.elements(), is_peer).await;
     Ok((guarded.decode()?, permit))
 }

@@ -19,7 +19,7 @@ pub async fn handle(context: &Context, request: OffsetForLeaderEpochRequest) -> 
         })
     });
     let ends = context.shard.ask_owners(questions, |partition, [current, asked]| async move {
-        partition.check_leader_epoch(current)?;
+        partition.check_leader(current)?;
         Ok(asked.and_then(|epoch| partition.end_of_epoch(epoch)))
     });
 

@@ -8,22 +8,25 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::PartitionProduceData;
 use kafka_protocol::messages::produce_response::{
-    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+    BatchIndexAndErrorMessage, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
-use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use kafka_protocol::messages::{BrokerId, ProduceRequest, ProduceResponse, TopicName};
 use smallvec::SmallVec;
 
-use super::{Output, Refusal, decode};
+use super::{Output, Refusal, admin, decode, hints};
+use crate::config::Listener;
 use crate::metadata::Topic;
 use crate::protocol::{ApiError, RequestHead};
 use crate::record::{BatchError, CheckedBatch, RECORD_ERRORS_MAX};
 use crate::runtime::{self, Permit};
-use crate::shard::{Append, ByShard, Outcomes, Shard};
-use crate::types::Offset;
+use crate::shard::{Acks, Append, ByShard, Outcomes, Shard};
+use crate::types::{NodeId, Offset};
 
 pub const VERSIONS: RangeInclusive<i16> = 3..=13;
 const STORAGE_ERROR_SINCE: i16 = 4;
+const HINTS_SINCE: i16 = 10;
 const TOPIC_IDS_SINCE: i16 = 13;
+const ACKS_ALL: i16 = -1;
 
 /// Where a partition's answer goes: the index of its topic in the response, and its own.
 type Place = (usize, usize);
@@ -33,6 +36,7 @@ pub struct PendingProduce {
     correlation_id: i32,
     version: i16,
     acks: i16,
+    timeout_ms: i32,
     response: ProduceResponse,
     owners: SmallVec<[Outcomes<Place>; 2]>,
     permit: Option<Permit>,
@@ -44,13 +48,14 @@ pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Re
     let memory = &shard.node.memory;
     let in_frame = frame.as_ptr_range();
     let rewritten_bytes = |batch: &CheckedBatch| (!in_frame.contains(&batch.bytes.as_ptr())).then(|| batch.bytes.len());
-    let (request, permit) = decode::<ProduceRequest>(memory, frame, version).await?;
+    let (request, permit) = decode::<ProduceRequest>(memory, frame, version, false).await?;
     shard.node.storage.page_cache_room().await;
 
-    let ProduceRequest { acks, transactional_id, topic_data, .. } = request;
+    let ProduceRequest { acks, timeout_ms, transactional_id, topic_data, .. } = request;
     let rules = Rules { version, acks, has_transactional_id: transactional_id.is_some() };
     let response = ProduceResponse::default().with_responses(Vec::with_capacity(topic_data.len()));
-    let mut pending = PendingProduce { correlation_id, version, acks, response, owners: SmallVec::new(), permit };
+    let mut pending =
+        PendingProduce { correlation_id, version, acks, timeout_ms, response, owners: SmallVec::new(), permit };
     let mut appends = ByShard::default();
     // A limit for each batch would let many tiny bad batches draw a reply far larger than the request.
     let mut blames_left = RECORD_ERRORS_MAX;
@@ -93,7 +98,10 @@ pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Re
             answers.push(answer);
             runtime::yield_if_needed().await;
         }
-        let answered = TopicProduceResponse::default().with_name(topic.name).with_topic_id(topic.topic_id);
+        // The name is a slice of the request, which must not keep its memory while the produce waits for replicas.
+        let may_wait = acks == ACKS_ALL && placed.is_ok_and(|placed| placed.topic.partitions[0].replicas.len() > 1);
+        let name = if may_wait { TopicName(admin::text(&topic.name)) } else { topic.name };
+        let answered = TopicProduceResponse::default().with_name(name).with_topic_id(topic.topic_id);
         pending.response.responses.push(answered.with_partition_responses(answers));
     }
     pending.send(shard, appends);
@@ -145,10 +153,12 @@ fn refuse(answer: &mut PartitionProduceResponse, BatchError { error, record_erro
 
 impl PendingProduce {
     fn send(&mut self, shard: &'static Shard, appends: ByShard<(Place, Append)>) {
-        self.owners.extend(appends.into_iter().map(|(owner, appends)| shard.append_on(owner, appends)));
+        let timeout_ms = self.timeout_ms.try_into().unwrap_or(0);
+        let acks = if self.acks == ACKS_ALL { Acks::All { timeout_ms } } else { Acks::Leader };
+        self.owners.extend(appends.into_iter().map(|(owner, appends)| shard.append_on(owner, acks, appends)));
     }
 
-    /// Ready once every batch is written or refused.
+    /// Ready once every batch is acknowledged or refused.
     pub fn poll_written(&mut self, context: &mut Context<'_>) -> Poll<()> {
         while let Some(owner) = self.owners.last_mut() {
             for ((topic, partition), outcome) in ready!(Pin::new(owner).poll(context)).expect("owners answer") {
@@ -172,8 +182,42 @@ impl PendingProduce {
         Poll::Ready(())
     }
 
-    pub fn answer(self, output: &mut Output) -> Result<(), Refusal> {
+    fn name_leaders(&mut self, shard: &Shard, listener: &Listener) {
+        let mut leaders = Vec::new();
+        for topic in &mut self.response.responses {
+            let is_misdirected = |code| code == ResponseError::NotLeaderOrFollower.code();
+            for answer in topic.partition_responses.iter_mut().filter(|answer| is_misdirected(answer.error_code)) {
+                let view = shard.view();
+                let placed = if self.version >= TOPIC_IDS_SINCE {
+                    view.by_id(topic.topic_id)
+                } else {
+                    view.by_name(&topic.name)
+                };
+                if let Some((leader, epoch)) = placed.ok().and_then(|placed| hints::leader_of(placed, answer.index)) {
+                    answer.current_leader.leader_id = BrokerId(NodeId::to_wire(leader));
+                    answer.current_leader.leader_epoch = epoch.0;
+                    leaders.extend(leader);
+                }
+            }
+        }
+        if !leaders.is_empty() {
+            let view = shard.view();
+            let endpoints = hints::endpoints(&view.image, listener, leaders).map(|(broker, endpoint)| {
+                NodeEndpoint::default()
+                    .with_node_id(BrokerId(broker.id.0))
+                    .with_host(admin::text(&endpoint.host))
+                    .with_port(endpoint.port.into())
+                    .with_rack(broker.rack.as_deref().map(admin::text))
+            });
+            self.response.node_endpoints = endpoints.collect();
+        }
+    }
+
+    pub fn answer(mut self, shard: &Shard, listener: &Listener, output: &mut Output) -> Result<(), Refusal> {
         if self.acks != 0 {
+            if self.version >= HINTS_SINCE {
+                self.name_leaders(shard, listener);
+            }
             return output.respond(self.correlation_id, self.version, &self.response);
         }
         let mut answers = self.response.responses.iter().flat_map(|topic| &topic.partition_responses);

@@ -20,7 +20,7 @@ use crate::network::{self, Census};
 use crate::quorum::Quorum;
 use crate::runtime::lanes::{Doorbell, Lanes};
 use crate::runtime::{self, Budget, ShardThread};
-use crate::shard::{Memory, Node, Placement, Shard};
+use crate::shard::{Memory, Node, Paces, Placement, Shard};
 use crate::types::PartitionId;
 
 pub struct Running {
@@ -57,7 +57,7 @@ pub fn start(config: BrokerConfig) -> Result<Running, BrokerError> {
             .iter()
             .position(|folder| Some(&folder.path) == recovered.get(&id).map(|log: &Recovered| &log.dir.folder.path))
     };
-    let placed = Placement::new(lanes, folders.data.clone(), image, stored_on);
+    let placed = Placement::new(&config, lanes, folders.data.clone(), image, stored_on);
     start_shards(node, threads, doorbells, &placed, recovered);
     placement.lock().expect("a panic aborts").replace(placed);
 
@@ -126,7 +126,8 @@ fn recover(
 ) -> Result<BTreeMap<PartitionId, Recovered>, BrokerError> {
     let threads = (config.num_recovery_threads_per_data_dir * folders.data.len()).max(plan.shard_cpus.len());
     let config_of = |name: &str, id: PartitionId| {
-        let topic = image.topic(name).filter(|topic| topic.id == id.topic && topic.partition(id.index).is_some());
+        let is_held = image.partition(id).is_some_and(|partition| partition.replicas.contains(&config.node_id));
+        let topic = image.topic(name).filter(|topic| topic.id == id.topic && is_held);
         topic.map(|topic| topic.config.clone())
     };
     Ok(recover_all(&folders.data, threads, runtime::now().wall_ms, config_of)?)
@@ -140,9 +141,10 @@ fn share(
     quorum: &Quorum,
     image: &Image,
 ) -> Result<&'static Node, BrokerError> {
-    let memory = Memory::new(plan.memory_bytes, plan.shard_cpus.len(), config.socket_request_max_bytes);
+    let memory = Memory::new(plan.memory_bytes, plan.shard_cpus.len(), config);
     let limits = Limits {
         replies: memory.replies,
+        for_peers: memory.for_peers,
         caches: memory.caches,
         open_segments_per_shard: plan.open_segments_per_shard,
         inflated_max_bytes: memory.inflated_max_bytes,
@@ -156,6 +158,7 @@ fn share(
         quorum: quorum.handle(),
         session_slots: Budget::new(config.fetch_session_slots),
         producer_ids: Mutex::new(0..0),
+        paces: Paces::default(),
     })))
 }
 

@@ -71,7 +71,17 @@ pub struct ReplicationConfig {
     pub fetch_backoff_ms: u64,
     pub lag_time_max_ms: u64,
     pub socket_timeout_ms: u64,
+    /// `None` leaves the size to the kernel.
+    pub socket_receive_buffer_bytes: Option<usize>,
+    /// `socket.connection.setup.timeout.ms`.
+    pub connection_setup_timeout_ms: u64,
     pub high_watermark_checkpoint_interval_ms: u64,
+    /// Whether `replica.selector.class` is Apache's rack-aware one.
+    pub is_rack_aware: bool,
+    /// `leader.replication.throttled.rate`, in bytes per second. A dynamic setting wins.
+    pub leader_throttled_rate: Option<u64>,
+    /// `follower.replication.throttled.rate`, likewise.
+    pub follower_throttled_rate: Option<u64>,
 }
 
 impl ClusterConfig {
@@ -95,6 +105,11 @@ impl ClusterConfig {
 }
 
 impl ReplicationConfig {
+    /// How many of `shards` have connections and partitions. The rest, which come last, only fetch from leaders.
+    pub fn serving_shards(&self, shards: usize) -> usize {
+        shards.saturating_sub(self.fetcher_shards).max(1)
+    }
+
     pub(super) fn build(settings: &Settings, listeners: &[Listener]) -> Self {
         let for_clients =
             || listeners.iter().filter(|listener| !listener.is_controller).map(|listener| &*listener.name);
@@ -111,6 +126,12 @@ impl ReplicationConfig {
             fetch_backoff_ms: settings.get("replica.fetch.backoff.ms"),
             lag_time_max_ms: at_least(settings, "replica.lag.time.max.ms", 1),
             socket_timeout_ms: at_least(settings, "replica.socket.timeout.ms", 1),
+            socket_receive_buffer_bytes: Some(at_least(settings, "replica.socket.receive.buffer.bytes", 0) as usize)
+                .filter(|size_bytes| *size_bytes > 0),
+            connection_setup_timeout_ms: at_least(settings, "socket.connection.setup.timeout.ms", 1),
+            is_rack_aware: settings.non_empty("replica.selector.class").is_some(),
+            leader_throttled_rate: settings.optional("leader.replication.throttled.rate"),
+            follower_throttled_rate: settings.optional("follower.replication.throttled.rate"),
             high_watermark_checkpoint_interval_ms: at_least(
                 settings,
                 "replica.high.watermark.checkpoint.interval.ms",

@@ -52,6 +52,7 @@ pub struct GroupConfig {
     pub allows_downgrade: bool,
 
     pub offset_metadata_max_bytes: usize,
+    pub offsets_commit_timeout_ms: u64,
     /// `offsets.retention.minutes`.
     pub offsets_retention_ms: i64,
     pub offsets_retention_check_interval_ms: u64,
@@ -72,6 +73,7 @@ impl GroupConfig {
             max_session_timeout_ms: settings.get("group.max.session.timeout.ms"),
             max_size: settings.get("group.max.size"),
             serves_consumer_protocol: settings.list(PROTOCOLS).any(|name| name == "consumer"),
+            offsets_commit_timeout_ms: settings.get("offsets.commit.timeout.ms"),
             consumer_assignors: settings.list(ASSIGNORS).filter_map(Assignor::parse).collect(),
             consumer_assignment_interval_ms: settings.get("group.consumer.assignment.interval.ms"),
             consumer_heartbeat_interval_ms: settings.get("group.consumer.heartbeat.interval.ms"),

@@ -34,6 +34,7 @@ pub use groups::{Assignor, GroupConfig};
 pub use load::{Loaded, Sources};
 pub use settings::{Effective, Settings};
 pub use topic::{
-    CleanupPolicy, CompressionType, TimestampType, TopicConfig, topic_key_type, unsupported_topic_overrides,
+    CleanupPolicy, CompressionType, ThrottledReplicas, TimestampType, TopicConfig, topic_key_type,
+    unsupported_topic_overrides,
 };
 pub use transactions::TransactionConfig;

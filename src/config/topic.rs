@@ -2,7 +2,7 @@
 //!
 //! Every value here has been validated. Apache's sentinels (-1, the largest number) have become `None`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
 use super::error::quote;
@@ -10,6 +10,7 @@ use super::settings::typed;
 use super::table::{self, Key, Scope};
 use super::value::{canonical, shortened};
 use super::{BrokerConfig, ConfigError, ConfigType, Settings};
+use crate::types::NodeId;
 
 /// What `compression.type` asks of stored batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,32 @@ pub enum TimestampType {
 pub struct CleanupPolicy {
     pub delete: bool,
     pub compact: bool,
+}
+
+/// The replicas of a topic whose copying is held to their broker's rate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ThrottledReplicas {
+    All,
+    /// Each a partition's index and a broker.
+    Listed(BTreeSet<(i32, NodeId)>),
+}
+
+impl ThrottledReplicas {
+    pub fn contains(&self, index: i32, node: NodeId) -> bool {
+        match self {
+            Self::All => true,
+            Self::Listed(replicas) => replicas.contains(&(index, node)),
+        }
+    }
+
+    /// A pair whose numbers are too large names no replica.
+    fn parse(text: &str) -> Self {
+        let replica = |pair: &str| {
+            let (index, node) = pair.split_once(':')?;
+            Some((index.parse().ok()?, NodeId(node.parse().ok()?)))
+        };
+        if text == "*" { Self::All } else { Self::Listed(text.split(',').filter_map(replica).collect()) }
+    }
 }
 
 /// The settings of one topic. A field is named after its key, unless its comment names another.
@@ -70,6 +97,10 @@ pub struct TopicConfig {
     pub min_cleanable_dirty_ratio: f64,
 
     pub min_insync_replicas: usize,
+    /// `leader.replication.throttled.replicas`.
+    pub leader_throttled_replicas: ThrottledReplicas,
+    /// `follower.replication.throttled.replicas`.
+    pub follower_throttled_replicas: ThrottledReplicas,
     pub unclean_leader_election_enable: bool,
 }
 
@@ -204,6 +235,8 @@ impl TopicValues {
             max_compaction_lag_ms: self.limit("max.compaction.lag.ms"),
             min_cleanable_dirty_ratio: self.get("min.cleanable.dirty.ratio"),
             min_insync_replicas: self.get("min.insync.replicas"),
+            leader_throttled_replicas: ThrottledReplicas::parse(&self.0["leader.replication.throttled.replicas"]),
+            follower_throttled_replicas: ThrottledReplicas::parse(&self.0["follower.replication.throttled.replicas"]),
             unclean_leader_election_enable: self.get("unclean.leader.election.enable"),
         }
     }

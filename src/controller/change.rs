@@ -136,6 +136,8 @@ pub(super) struct Changes {
     states: Vec<Partition>,
     topics: IndexMap<TopicId, Vec<PartitionChange>, FxBuildHasher>,
     changed: FxHashSet<PartitionId>,
+    /// Whether a partition gets a new partition epoch even if nothing else changes.
+    pub renews_epochs: bool,
 }
 
 impl Changes {
@@ -147,6 +149,7 @@ impl Changes {
             states: Vec::new(),
             topics: IndexMap::default(),
             changed: FxHashSet::default(),
+            renews_epochs: false,
         }
     }
 
@@ -169,7 +172,7 @@ impl Changes {
         let after = &self.states[state];
         let starts_epoch =
             after.leader != before.leader || before.replicas.iter().any(|it| !after.replicas.contains(it));
-        if starts_epoch || !after.is_placed_like(before) {
+        if starts_epoch || self.renews_epochs || !after.is_placed_like(before) {
             assert!(self.changed.insert(PartitionId { topic: topic.id, index }), "a record changes a partition once");
             self.topics.entry(topic.id).or_default().push(PartitionChange { index, state, starts_epoch });
         }

@@ -31,6 +31,8 @@ impl Controller<'_> {
     ) -> Result<Outcome, ApiError> {
         self.current_run(broker, broker_epoch)?;
         let mut changes = Changes::new(&self.image);
+        // A leader that lost an answer asks for the ISR that it has, so that its earlier request can no longer pass.
+        changes.renews_epochs = true;
         let checked: Vec<_> = wanted.iter().map(|change| self.alter_partition(broker, change, &mut changes)).collect();
         self.emit_changes(changes);
 

@@ -101,6 +101,17 @@ impl SegmentIndex {
         self.extent.next_offset = header.next_offset();
     }
 
+    /// Forgets the batches from the last indexed one below `offset` on. Observing those that stay completes it.
+    pub fn rewind_before(&mut self, offset: Offset) {
+        let relative = offset.0.saturating_sub(self.base_offset.0);
+        self.offsets.truncate(self.offsets.partition_point(|entry| i64::from(entry.relative_offset) < relative));
+        let Some(last) = self.offsets.pop() else { return *self = Self::new(self.base_offset) };
+        // The time index was brought up to date with that batch, which is about to be observed again.
+        self.times.truncate(self.times.partition_point(|entry| entry.relative_offset <= last.relative_offset));
+        self.extent.newest = self.times.last().copied().unwrap_or(Self::new(self.base_offset).extent.newest);
+        self.extent.size_bytes = last.position.into();
+    }
+
     /// The entry for the greatest timestamp, if the time index does not have it yet.
     pub(super) fn pending_time_entry(&self) -> Option<TimeEntry> {
         let indexed = self.times.last().map_or(NO_TIMESTAMP, |entry| entry.timestamp);

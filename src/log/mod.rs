@@ -24,7 +24,8 @@ pub mod seal;
 pub mod snapshot;
 pub mod startup;
 pub mod storage;
+mod truncation;
 mod walk;
 
-pub use live::{Appended, Log, ReadError, Unavailable, close_idle_segments};
+pub use live::{Appended, Copies, CopyError, Cut, Log, ReadError, Reader, Unavailable, close_idle_segments};
 pub use records::{Piece, Records};

@@ -2,11 +2,27 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 
 use super::file::SegmentFile;
+
+/// Holds until its log is cut. A range that was found before then may have other bytes since.
+#[derive(Clone, Default)]
+pub struct Lease(Arc<AtomicBool>);
+
+impl Lease {
+    pub fn is_revoked(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+
+    pub(super) fn revoke(&self) {
+        self.0.store(true, SeqCst);
+    }
+}
 
 /// Some bytes to send.
 pub enum Piece {
@@ -14,6 +30,7 @@ pub enum Piece {
     /// A range that was in the page cache a moment ago. It stays readable even if the segment is deleted.
     File {
         file: Arc<SegmentFile>,
+        lease: Lease,
         position: u64,
         size_bytes: usize,
     },
@@ -72,7 +89,7 @@ impl Records {
         for piece in &self.pieces {
             copy.extend_from_slice(&match piece {
                 Piece::Memory(bytes) => bytes.clone(),
-                Piece::File { file, position, size_bytes } => file.read_at(*position, *size_bytes)?,
+                Piece::File { file, position, size_bytes, .. } => file.read_at(*position, *size_bytes)?,
             });
         }
         Ok(copy)
@@ -81,6 +98,7 @@ impl Records {
     /// Keeps at most `max_bytes`, or nothing if the first batch does not fit. As on Apache, the last batch
     /// may be cut short: clients ignore it.
     pub fn limit(&mut self, max_bytes: usize) {
+        self.has_more |= self.size_bytes() > max_bytes;
         let mut room_bytes = if self.first_batch_bytes <= max_bytes { max_bytes } else { 0 };
         self.pieces.retain(|piece| {
             piece.truncate(room_bytes);

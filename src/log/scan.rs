@@ -105,6 +105,21 @@ pub fn find_offset(
     Headers::new(source, from, end).find(|header| header.last_offset() >= offset)
 }
 
+/// Gives `visit` the header of each batch that lies wholly below `offset`.
+pub fn visit_below(
+    source: &(impl ReadAt + ?Sized),
+    from: u64,
+    end: u64,
+    offset: Offset,
+    mut visit: impl FnMut(&BatchHeader),
+) -> io::Result<()> {
+    let mut headers = Headers::new(source, from, end);
+    while let Some((_, header)) = headers.next_whole()?.filter(|(_, header)| header.last_offset() < offset) {
+        visit(&header);
+    }
+    Ok(())
+}
+
 /// The last batch boundary that is not after `limit`, and at least `from`. Nothing at or after `limit` is read.
 pub fn last_boundary(source: &(impl ReadAt + ?Sized), from: u64, limit: u64) -> io::Result<u64> {
     let mut headers = Headers::new(source, from, limit);

@@ -41,6 +41,8 @@ pub struct Disk {
 pub struct Limits {
     /// For records on their way to a consumer.
     pub replies: &'static Budget,
+    /// For records on their way to a follower.
+    pub for_peers: &'static Budget,
     /// For recently written records in direct mode, and the indexes of older segments.
     pub caches: &'static Budget,
     pub open_segments_per_shard: usize,

@@ -43,7 +43,10 @@ impl Census {
             sockets_max,
             per_address_max: config.max_connections_per_ip,
             overrides,
-            counts: Mutex::new(Counts { by_shard: vec![0; shards], by_address: HashMap::new() }),
+            counts: Mutex::new(Counts {
+                by_shard: vec![0; config.replication.serving_shards(shards)],
+                by_address: HashMap::new(),
+            }),
         }))
     }
 

@@ -4,7 +4,10 @@
 //! - Produces overlap: each is handed to its owners, whole, before the next is looked at.
 //! - Any other request waits until those before it are answered, and holds back those after it.
 //! - Nothing is read while the client is not taking its replies.
+//! - A peer is served even while lanes are full or the node is stopping, because produces wait for its fetches.
+//!   Its next request ends the wait of the one before.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -13,6 +16,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use futures_lite::FutureExt;
 
 use super::frames::Frames;
 use super::watchdog::Activity;
@@ -24,7 +28,7 @@ use crate::protocol::RequestHead;
 use crate::runtime::{self, Socket, lanes};
 use crate::shard::Shard;
 
-/// The most produces of one connection that may wait for their writes.
+/// The most produces of one connection that may wait for their writes or replicas.
 const PRODUCES_MAX: usize = 64;
 
 pub struct Connection {
@@ -35,6 +39,8 @@ pub struct Connection {
     listener: &'static Listener,
     activity: Rc<Activity>,
     frames: Frames,
+    /// What a peer sent while its last request was waiting.
+    read_ahead: Option<Result<Bytes, Close>>,
     produces: VecDeque<PendingProduce>,
     output: Output,
     sessions: FetchSessions,
@@ -58,6 +64,7 @@ impl Connection {
             listener,
             activity,
             frames: Frames::default(),
+            read_ahead: None,
             produces: VecDeque::new(),
             output: Output::new(shard.node.memory.replies),
             sessions: FetchSessions::default(),
@@ -80,6 +87,7 @@ impl Connection {
         let frame = poll_fn(|context| self.poll_frame(context)).await?;
         let head = RequestHead::parse(&frame).map_err(Refusal::from)?;
         if api::is_produce(&head, self.listener) {
+            self.activity.is_peer.set(false);
             let mut starting = pin!(produce::start(self.shard, head, frame));
             let pending = poll_fn(|context| match starting.as_mut().poll(context) {
                 Poll::Ready(started) => Poll::Ready(started.map_err(Close::from)),
@@ -96,17 +104,36 @@ impl Connection {
         let request = api::Request::detach(head, frame);
         poll_fn(|context| self.poll_answered(context)).await?;
         let context = api::Context::new(self.shard, &request, self.peer, self.listener);
-        api::answer(&context, request, &mut self.sessions, &mut self.output).await?;
+        self.activity.is_peer.set(context.is_peer);
+        let Self { shard, socket, activity, frames, read_ahead, sessions, output, .. } = self;
+        let is_hurried = Cell::new(false);
+        let listen = poll_fn(|waker| {
+            if context.is_peer && read_ahead.is_none() {
+                *read_ahead = Some(ready!(frames.poll_next(waker, socket, shard.node, activity)));
+                is_hurried.set(true);
+                waker.waker().wake_by_ref();
+            }
+            Poll::Pending
+        });
+        api::answer(&context, request, sessions, &is_hurried, output).or(listen).await?;
         self.activity.touch();
         Ok(())
     }
 
     fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes, Close>> {
         ready!(self.poll_replies(context))?;
-        if self.produces.len() >= PRODUCES_MAX || self.network.stopping.get() {
+        if self.produces.len() >= PRODUCES_MAX {
             return Poll::Pending;
         }
-        ready!(lanes::poll_room(context));
+        if let Some(frame) = self.read_ahead.take() {
+            return Poll::Ready(frame);
+        }
+        if !self.activity.is_peer.get() {
+            if self.network.stopping.get() {
+                return Poll::Pending;
+            }
+            ready!(lanes::poll_room(context));
+        }
         self.frames.poll_next(context, &mut self.socket, self.shard.node, &self.activity)
     }
 
@@ -121,7 +148,7 @@ impl Connection {
         while self.produces.front_mut().is_some_and(|produce| produce.poll_written(context).is_ready()) {
             let produce = self.produces.pop_front().expect("it was just seen");
             self.network.unanswered_produces.update(|count| count - 1);
-            if let Err(refusal) = produce.answer(&mut self.output) {
+            if let Err(refusal) = produce.answer(self.shard, self.listener, &mut self.output) {
                 // A later reply must not be taken for this one's.
                 self.abandon_produces();
                 return Poll::Ready(Err(refusal.into()));

@@ -114,11 +114,11 @@ impl Frames {
         activity: &Activity,
         size_bytes: Option<usize>,
     ) -> Poll<Result<(), Close>> {
-        let budget = node.memory.requests;
+        let budget = if activity.is_peer.get() { node.memory.for_peers } else { node.memory.requests };
         if size_bytes.is_none_or(|size_bytes| size_bytes <= SMALL_BYTES) {
             let wanted_bytes = if self.last_was_large { CAUTIOUS_READ_BYTES } else { READ_BYTES };
             let mut arena = Network::current().arena.borrow_mut();
-            if let Some((block, permit)) = arena.room(self.buffered.len() + wanted_bytes, budget) {
+            if let Some((block, permit)) = arena.room(self.buffered.len() + wanted_bytes, node.memory.requests) {
                 ready!(receive(context, socket, block, &self.buffered, wanted_bytes, activity))?;
                 self.buffered = Permit::attach(permit.clone(), block.split());
                 self.pins_block = true;

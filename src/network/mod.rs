@@ -55,6 +55,8 @@ enum Close {
     TooLarge { size_bytes: usize, limit_bytes: usize, setting: &'static str },
     #[error("it stalled in the middle of a request or a reply while others waited for ringway.memory.bytes")]
     Stalled,
+    #[error("a log was truncated while its records were being sent")]
+    Revoked,
     #[error("a segment could not be sent: {0}")]
     Segment(std::io::Error),
     #[error(transparent)]

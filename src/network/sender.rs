@@ -22,6 +22,9 @@ pub fn poll_send(
     activity: &Activity,
 ) -> Poll<Result<(), Close>> {
     while !pieces.is_empty() {
+        if matches!(&pieces[0], Piece::File { lease, .. } if lease.is_revoked()) {
+            return Poll::Ready(Err(Close::Revoked));
+        }
         let sent = match try_send(socket, pieces) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 activity.touch();
@@ -44,7 +47,7 @@ pub fn poll_send(
 }
 
 fn try_send(socket: &Socket, pieces: &VecDeque<Piece>) -> io::Result<usize> {
-    if let Piece::File { file, position, size_bytes } = &pieces[0] {
+    if let Piece::File { file, position, size_bytes, .. } = &pieces[0] {
         return socket.try_send_file(file, *position, *size_bytes);
     }
     let in_memory = pieces.iter().take(SLICES_MAX).map_while(|piece| match piece {

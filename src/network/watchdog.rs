@@ -29,6 +29,8 @@ pub struct Activity {
     pub receiving_since_ms: Cell<Option<u64>>,
     /// Set while the client is not taking a reply.
     pub sending_since_ms: Cell<Option<u64>>,
+    /// Whether the client is another broker, whose requests and replies have memory of their own.
+    pub is_peer: Cell<bool>,
 }
 
 impl Activity {
@@ -64,8 +66,12 @@ async fn watch(shard: &Shard, activity: &Activity) -> Close {
             return Close::Left;
         }
         let is_stalled = |since: &Cell<Option<u64>>| since.get().is_some_and(|ms| now_ms - ms >= STALL_MAX_MS);
-        if is_stalled(&activity.receiving_since_ms) && memory.requests.is_short()
-            || is_stalled(&activity.sending_since_ms) && (memory.replies.is_short() || memory.requests.is_short())
+        let (are_requests_short, are_replies_short) = match activity.is_peer.get() {
+            true => (memory.for_peers.is_short(), false),
+            false => (memory.requests.is_short(), memory.replies.is_short()),
+        };
+        if is_stalled(&activity.receiving_since_ms) && are_requests_short
+            || is_stalled(&activity.sending_since_ms) && (are_replies_short || are_requests_short)
         {
             return Close::Stalled;
         }

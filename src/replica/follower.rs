@@ -6,8 +6,13 @@
 //! - A reply counts only if it answers the position at which the log still stands.
 //! - The high watermark follows the leader's only over records that the leader has matched or sent.
 
+use kafka_protocol::ResponseError;
+
 use super::epochs::Epochs;
 use crate::types::{LeaderEpoch, NodeId, Offset};
+
+/// The first pause after a failure. Most are two brokers hearing of an election a moment apart.
+const BACKOFF_MIN_MS: u64 = 2;
 
 /// A replica's log. A follower is asked only while all that was appended is written.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +61,9 @@ pub enum Reaction {
     Append,
     /// Remove every batch that reaches this offset. Below the start, the log begins again here.
     Truncate(Offset),
+    /// The first batch starts at this offset, below the end. Truncate there and, if the log then ends there, append.
+    /// Fetching from there instead would not do, since it may lie before the leader's start.
+    Replace(Offset),
     /// Remove everything, and begin again at this offset.
     Restart(Offset),
 }
@@ -66,6 +74,32 @@ pub struct Follower {
     epoch: LeaderEpoch,
     /// The high watermark and start offset in the last reply that matched the log.
     told: Option<(Offset, Offset)>,
+}
+
+/// The pauses between tries, which double up to `replica.fetch.backoff.ms`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backoff {
+    failures: u32,
+}
+
+impl Backoff {
+    pub fn is_fresh(self) -> bool {
+        self.failures == 0
+    }
+
+    pub fn next_ms(&mut self, backoff_max_ms: u64) -> u64 {
+        self.failures = (self.failures + 1).min(u32::BITS);
+        (BACKOFF_MIN_MS << (self.failures - 1)).min(backoff_max_ms)
+    }
+}
+
+/// Whether a leader's error only shows that the two brokers' metadata differ for the moment.
+pub fn is_passing(error: ResponseError) -> bool {
+    use ResponseError::*;
+    matches!(
+        error,
+        NotLeaderOrFollower | FencedLeaderEpoch | UnknownLeaderEpoch | UnknownTopicId | UnknownTopicOrPartition
+    )
 }
 
 impl FetchPosition {
@@ -126,7 +160,7 @@ impl Follower {
         }
         // A start offset may lie inside a batch, and batches are copied whole.
         if let Some(first_offset) = reply.first_offset.filter(|first| *first < log.end_offset) {
-            return Reaction::Truncate(first_offset);
+            return Reaction::Replace(first_offset);
         }
         self.told = Some((reply.high_watermark, reply.start_offset));
         Reaction::Append
@@ -267,7 +301,7 @@ mod tests {
         let (log, mut follower) = (TestLog::new(5, &[]), Follower::new(NodeId(1), EPOCH));
         let asked = log.with(false, |log| follower.position(log));
         let reply = FetchReply { first_offset: Some(Offset(3)), ..TestLog::new(5, &[1]).answer(asked) };
-        assert_eq!(log.with(false, |log| follower.on_reply(asked, reply, log)), Reaction::Truncate(Offset(3)));
+        assert_eq!(log.with(false, |log| follower.on_reply(asked, reply, log)), Reaction::Replace(Offset(3)));
     }
 
     #[test]

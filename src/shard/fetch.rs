@@ -1,16 +1,16 @@
-//! The owner's part of a fetch: reads its partitions, and parks the fetch on them if it is short of bytes.
+//! The owner's part of a consumer's fetch: reads its partitions, and parks the fetch on them if it is short of bytes.
 
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
 use super::{Partition, Shard};
-use crate::log::Records;
+use crate::log::{Reader, Records};
 use crate::purgatory::FetchWait;
 use crate::runtime;
-use crate::types::{LeaderEpoch, Offset, PartitionId};
+use crate::types::{LeaderEpoch, NodeId, Offset, PartitionId};
 
-/// Where a consumer stands in a partition.
+/// Where a consumer or a follower stands in a partition.
 #[derive(Clone, Copy)]
 pub struct Position {
     pub offset: Offset,
@@ -26,25 +26,72 @@ pub struct Read {
     pub position: Position,
 }
 
+/// What a fetch says of its sender.
+#[derive(Clone)]
+pub struct Consumer {
+    /// Whether its version lets a follower answer.
+    pub reads_followers: bool,
+    /// Its rack, if it named one and `replica.selector.class` is set.
+    pub rack: Option<Arc<str>>,
+}
+
+/// Why a fetch gets no records from where it stands.
+#[derive(Clone, Copy)]
+pub enum Detour {
+    /// The last epoch that its sender and this log share, and where that ends.
+    Diverges(LeaderEpoch, Offset),
+    /// A consumer should read from this replica.
+    Nearby(NodeId),
+    /// A follower needs records that the leader no longer has.
+    BeforeStart,
+    /// A follower is held to `leader.replication.throttled.rate`.
+    Throttled { wait_ms: u64 },
+}
+
+/// What is left of a fetch's `max_bytes`.
+#[derive(Clone, Copy)]
+pub(super) struct Spending {
+    pub room_bytes: usize,
+    /// Whether the next batch is given even if it is too large.
+    pub is_first: bool,
+}
+
+impl Spending {
+    pub fn new(max_bytes: usize) -> Self {
+        Self { room_bytes: max_bytes, is_first: true }
+    }
+
+    pub fn count(&mut self, result: &Result<Fetched, ResponseError>) {
+        if let Ok(Fetched { records, .. }) = result {
+            // A first partition that has records but gave none has waited for memory. Once is enough.
+            self.is_first &= !records.has_more && records.size_bytes() == 0;
+            self.room_bytes = self.room_bytes.saturating_sub(records.size_bytes());
+        }
+    }
+}
+
 pub struct Fetched {
     pub records: Records,
     /// What the fetch allowed for this partition.
     pub max_bytes: usize,
     pub high_watermark: Offset,
     pub start_offset: Offset,
-    /// The last epoch that the consumer and this log share, and where it ends.
-    pub diverging_epoch: Option<(LeaderEpoch, Offset)>,
+    pub detour: Option<Detour>,
 }
 
 impl Fetched {
+    pub fn offsets(&self) -> (Offset, Offset) {
+        (self.high_watermark, self.start_offset)
+    }
+
     /// What a result counts towards `fetch.min.bytes`. Bad news is enough by itself, and so is a backlog.
     pub fn credit_bytes(result: &Result<Self, ResponseError>) -> usize {
         match result {
             Ok(Self { records, .. }) if records.is_backlog && records.size_bytes() > 0 => usize::MAX,
-            Ok(Self { diverging_epoch: None, records, max_bytes, .. }) if records.has_more => {
+            Ok(Self { detour: None, records, max_bytes, .. }) if records.has_more => {
                 records.size_bytes().max(*max_bytes)
             }
-            Ok(Self { diverging_epoch: None, records, .. }) => records.size_bytes(),
+            Ok(Self { detour: None | Some(Detour::Throttled { .. }), records, .. }) => records.size_bytes(),
             _ => usize::MAX,
         }
     }
@@ -54,23 +101,20 @@ impl Shard {
     /// Reads in order until `max_bytes` is spent. Each result comes back with the label that its read was given.
     pub async fn read_all<P>(
         &self,
+        consumer: Consumer,
         reads: Vec<(P, Read)>,
         max_bytes: usize,
         wait: Option<Arc<FetchWait>>,
     ) -> Vec<(P, Result<Fetched, ResponseError>)> {
         let mut results = Vec::with_capacity(reads.len());
-        let mut spent_bytes = 0;
-        let mut is_first = true;
+        let mut spending = Spending::new(max_bytes);
         for (label, Read { partition: id, position }) in reads {
             let partition = self.serving(id);
-            let grown_before = partition.as_ref().map_or(0, |partition| partition.grown_bytes.get());
-            let room_bytes = max_bytes.saturating_sub(spent_bytes);
-            let result = async { partition?.fetch(position, room_bytes, is_first).await }.await;
-            // A first partition that has records but gave none has waited for memory. Once is enough.
-            is_first &= !result.as_ref().is_ok_and(|found| found.records.has_more || found.records.size_bytes() > 0);
-            spent_bytes += result.as_ref().map_or(0, |fetched| fetched.records.size_bytes());
+            let before = partition.as_ref().ok().map(|it| (it.grown_bytes.get(), it.leader_epoch.get()));
+            let result = async { partition?.fetch(&consumer, position, spending).await }.await;
+            spending.count(&result);
             if let Some(wait) = &wait {
-                self.park_fetch(wait, id, Fetched::credit_bytes(&result), position.max_bytes, grown_before);
+                self.park_fetch(wait, id, Fetched::credit_bytes(&result), position.max_bytes, before);
             }
             results.push((label, result));
             runtime::yield_if_needed().await;
@@ -78,9 +122,17 @@ impl Shard {
         results
     }
 
-    fn park_fetch(&self, wait: &Arc<FetchWait>, id: PartitionId, found: usize, max_bytes: usize, grown_before: usize) {
-        // A read from the disk takes time, in which the partition may have grown or gone.
-        let Ok(partition) = self.partition(id) else { return wait.credit(usize::MAX) };
+    fn park_fetch(
+        &self,
+        wait: &Arc<FetchWait>,
+        id: PartitionId,
+        found: usize,
+        max_bytes: usize,
+        before: Option<(usize, LeaderEpoch)>,
+    ) {
+        // A read from the disk takes time, in which the partition may have grown, gone or changed its leader.
+        let unchanged = self.partition(id).ok().zip(before).filter(|(it, (_, epoch))| it.leader_epoch.get() == *epoch);
+        let Some((partition, (grown_before, _))) = unchanged else { return wait.credit(usize::MAX) };
         let room_bytes = max_bytes.saturating_sub(found);
         let missed_bytes = partition.grown_bytes.get().wrapping_sub(grown_before).min(room_bytes);
         wait.credit(found.saturating_add(missed_bytes));
@@ -91,15 +143,34 @@ impl Shard {
 }
 
 impl Partition {
-    async fn fetch(&self, position: Position, room_bytes: usize, at_least_one: bool) -> Result<Fetched, ResponseError> {
+    async fn fetch(&self, consumer: &Consumer, position: Position, left: Spending) -> Result<Fetched, ResponseError> {
         self.check_leader_epoch(position.leader_epoch)?;
-        let diverging_epoch = self.divergence(position)?;
-        let records = match diverging_epoch {
-            None => self.log.read(position.offset, position.max_bytes.min(room_bytes), at_least_one).await?,
+        if !consumer.reads_followers {
+            self.check_leader(None)?;
+        }
+        let detour = match consumer.rack.as_ref().and_then(|rack| self.replica_in(rack, position.offset)) {
+            Some(node) => Some(Detour::Nearby(node)),
+            None => self.divergence(position)?.map(|(epoch, end_offset)| Detour::Diverges(epoch, end_offset)),
+        };
+        let max_bytes = position.max_bytes.min(left.room_bytes);
+        let records = match detour {
+            None => self.log.read(Reader::Consumer, position.offset, max_bytes, left.is_first).await?,
             Some(_) => Records::default(),
         };
+        Ok(self.fetched(records, position, detour))
+    }
+
+    pub(super) fn fetched(&self, records: Records, position: Position, detour: Option<Detour>) -> Fetched {
         let (high_watermark, start_offset) = (self.high_watermark(), self.log.start_offset());
-        Ok(Fetched { records, max_bytes: position.max_bytes, high_watermark, start_offset, diverging_epoch })
+        Fetched { records, max_bytes: position.max_bytes, high_watermark, start_offset, detour }
+    }
+
+    /// The follower to which a leader in another rack sends a consumer.
+    fn replica_in(&self, rack: &str, offset: Offset) -> Option<NodeId> {
+        let view = self.shard.known_view();
+        let is_near = |node| view.image.broker(node).is_some_and(|broker| broker.rack.as_deref() == Some(rack));
+        let leader = self.leader().ok().filter(|_| !is_near(self.shard.node.config.node_id))?;
+        leader.nearby_replica(offset, is_near)
     }
 
     fn divergence(&self, position: Position) -> Result<Option<(LeaderEpoch, Offset)>, ResponseError> {

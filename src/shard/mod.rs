@@ -6,12 +6,17 @@
 
 mod cleaning;
 mod fetch;
+mod fetcher;
 mod groups;
+mod leaders;
 mod node;
 mod partition;
 mod placement;
 mod produce;
+mod role;
 mod routing;
+mod supply;
+mod throttles;
 mod upkeep;
 mod view;
 
@@ -22,15 +27,16 @@ use std::sync::Arc;
 use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
 
-pub use fetch::{Fetched, Position, Read};
+pub use fetch::{Consumer, Detour, Fetched, Position, Read};
 pub use node::{Memory, Node, SessionRoom};
 pub use partition::{Lookup, Partition};
 pub use placement::Placement;
-pub use produce::{Append, AppendOutcome, Outcomes};
+pub use produce::{Acks, Append, AppendOutcome, Outcomes};
 pub use routing::ByShard;
-pub use view::{Owner, Update, View};
+pub use supply::{Demand, Replica};
+pub use throttles::Paces;
+pub use view::{Owner, Placed, Update, View};
 
-use crate::log::partition_dir::PartitionDir;
 use crate::log::recovery::Recovered;
 use crate::record::Checker;
 use crate::runtime::Turns;
@@ -43,6 +49,8 @@ pub struct Shard {
     /// The last update that was applied.
     update: RefCell<Arc<Update>>,
     view: RefCell<Rc<View>>,
+    /// Set while an update is being applied, so that the work which it starts does not begin on the next.
+    is_applying: Cell<bool>,
     partitions: RefCell<FxHashMap<PartitionId, Rc<Partition>>>,
     /// The partitions that were appended to in this pass of the event loop, and by how much.
     unwritten: RefCell<Vec<Rc<Partition>>>,
@@ -54,6 +62,9 @@ pub struct Shard {
     /// Each deletion that is under way holds a clone.
     deleting: Rc<()>,
     groups: groups::Groups,
+    leaders: leaders::Leaders,
+    fetchers: fetcher::Fetchers,
+    throttles: throttles::Throttles,
 }
 
 thread_local! {
@@ -77,12 +88,13 @@ impl Shard {
             checkpointing: Turns::default(),
             deleting: Rc::default(),
             groups: groups::Groups::default(),
+            is_applying: Cell::new(false),
+            leaders: leaders::Leaders::default(),
+            fetchers: fetcher::Fetchers::default(),
+            throttles: throttles::Throttles::default(),
         }));
         assert!(CURRENT.with(|current| current.set(shard).is_ok()), "a thread is one shard");
-        shard.apply(&first);
-        for recovered in recovered {
-            shard.partition(recovered.dir.id).expect("it was placed here").restore(recovered);
-        }
+        shard.apply(&first, &mut recovered.into_iter().map(|log| (log.dir.id, log)).collect());
         shard
     }
 
@@ -93,13 +105,19 @@ impl Shard {
     /// Serves messages and timers until the process ends.
     pub async fn run(&'static self, doorbell: Doorbell) {
         self.start_upkeep();
-        self.start_coordinators();
+        self.start_leading();
+        self.match_coordinators();
         lanes::serve(doorbell, || self.write_appended()).await;
     }
 
     /// The newest metadata, and where its partitions are.
     pub fn view(&self) -> Rc<View> {
         self.catch_up();
+        self.known_view()
+    }
+
+    /// The metadata that this shard's partitions follow now.
+    fn known_view(&self) -> Rc<View> {
         self.view.borrow().clone()
     }
 
@@ -109,7 +127,10 @@ impl Shard {
 
     /// One of this shard's partitions.
     pub fn partition(&self, id: PartitionId) -> Result<Rc<Partition>, ResponseError> {
-        self.partitions.borrow().get(&id).cloned().ok_or(ResponseError::UnknownTopicOrPartition)
+        self.partitions.borrow().get(&id).cloned().ok_or_else(|| match self.known_view().image.partition(id) {
+            Some(_) => ResponseError::NotLeaderOrFollower,
+            None => ResponseError::UnknownTopicOrPartition,
+        })
     }
 
     pub fn partitions(&self) -> Vec<Rc<Partition>> {
@@ -118,34 +139,22 @@ impl Shard {
 
     /// Applies the metadata that has been published since the last call. Usually there is none, at the cost of a load.
     pub fn catch_up(&self) {
-        loop {
+        while !self.is_applying.get() {
             let Some(next) = self.update.borrow().next() else { return };
             self.update.replace(next.clone());
             self.view.replace(Rc::new(next.view.clone()));
-            self.apply(&next);
+            self.apply(&next, &mut FxHashMap::default());
             self.update_coordinators(&next);
         }
     }
 
-    fn apply(&self, update: &Update) {
-        for topic in &update.delta.deleted {
-            for index in 0..topic.partitions.len() as i32 {
-                let removed = self.partitions.borrow_mut().remove(&PartitionId { topic: topic.id, index });
-                if let Some(partition) = removed {
-                    self.start_deleting(partition);
-                }
-            }
-        }
-        for placed in update.delta.changed.iter().filter_map(|id| update.view.by_id(id.0).ok()) {
-            let topic = &placed.topic;
-            for (index, place) in placed.places.iter().enumerate().filter(|(_, place)| place.shard == self.id) {
-                let id = PartitionId { topic: topic.id, index: index as i32 };
-                let create = || {
-                    let folder = self.node.storage.disks()[place.disk].folder.clone();
-                    Partition::new(self.node.storage, PartitionDir::new(folder, &topic.name, id), topic.config.clone())
-                };
-                let partition = self.partitions.borrow_mut().entry(id).or_insert_with(create).clone();
-                partition.update(topic.config.clone(), topic.partitions[index].leader_epoch);
+    /// Gives `partition` the role that it could not take earlier, if this shard still has it.
+    fn refresh(&self, partition: &Rc<Partition>) {
+        let is_held = self.partition(partition.id()).is_ok_and(|held| Rc::ptr_eq(&held, partition));
+        if let Some(topic) = self.known_view().image.topic_by_id(partition.id().topic).filter(|_| is_held) {
+            partition.update(topic);
+            if topic.is_internal {
+                self.match_coordinators();
             }
         }
     }

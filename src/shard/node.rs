@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use super::Paces;
 use crate::config::BrokerConfig;
 use crate::log::storage::Storage;
 use crate::quorum::QuorumHandle;
@@ -27,6 +28,7 @@ pub struct Node {
     pub session_slots: &'static Budget,
     /// What is left of the block of producer ids that the controller gave this node.
     pub producer_ids: Mutex<Range<i64>>,
+    pub paces: Paces,
 }
 
 /// What fetch sessions may take.
@@ -43,7 +45,13 @@ impl Node {
 }
 
 /// `ringway.memory.bytes`, in shares. Whoever holds one share waits only for a later one, so none can deadlock.
+///
+/// In a cluster of several nodes, the two shares for peers come off the top, and the others divide what is left.
 pub struct Memory {
+    /// An eighth, for followers' requests and sessions, and the records on their way to them.
+    pub for_peers: &'static Budget,
+    /// An eighth, for what this node has fetched from leaders and not yet written.
+    pub from_peers: &'static Budget,
     /// Three eighths, for requests as they arrived.
     pub requests: &'static Budget,
     /// An eighth, for decoded requests.
@@ -57,11 +65,15 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(total_bytes: usize, shards: usize, request_max_bytes: usize) -> Self {
+    pub fn new(total_bytes: usize, shards: usize, config: &BrokerConfig) -> Self {
+        let (for_peers, from_peers) = (Budget::new(total_bytes / 8), Budget::new(total_bytes / 8));
+        let has_peers = config.cluster.founders.len() > 1 || !config.cluster.is_controller;
+        let total_bytes = if has_peers { total_bytes / 4 * 3 } else { total_bytes };
         let eighths = |count: usize| Budget::new(total_bytes / 8 * count);
         // Beside the shards, one thread searches by time.
-        let inflated_max_bytes = request_max_bytes.min(total_bytes / 4 / (shards + 1));
-        Self { requests: eighths(3), decoded: eighths(1), replies: eighths(1), caches: eighths(1), inflated_max_bytes }
+        let inflated_max_bytes = config.socket_request_max_bytes.min(total_bytes / 4 / (shards + 1));
+        let [requests, decoded, replies, caches] = [3, 1, 1, 1].map(eighths);
+        Self { for_peers, from_peers, requests, decoded, replies, caches, inflated_max_bytes }
     }
 
     /// The largest request that is sure to fit some time.
@@ -79,10 +91,10 @@ impl Memory {
         self.replies.reserve(0).await;
     }
 
-    pub async fn reserve_elements(&self, elements: usize) -> Option<Permit> {
+    pub async fn reserve_elements(&self, elements: usize, is_peer: bool) -> Option<Permit> {
         if elements <= UNCOUNTED_ELEMENTS_MAX {
             return None;
         }
-        Some(self.decoded.reserve(elements * ELEMENT_BYTES).await)
+        Some(if is_peer { self.for_peers } else { self.decoded }.reserve(elements * ELEMENT_BYTES).await)
     }
 }

@@ -1,36 +1,59 @@
-//! One partition on its shard: the log, the leader epoch, and the requests that wait for it.
+//! One replica on its shard: the log, its role, and the requests that wait for it.
 //!
-//! With a single replica, the high watermark is the end of what is written.
+//! Whatever may move the high watermark is followed by [`Partition::advance`], which releases them.
 
 use std::cell::{Cell, RefCell};
 use std::cmp::Ordering;
+use std::fmt;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 
+use super::Shard;
 use super::produce::Ticket;
+use super::role::Role;
 use crate::config::TopicConfig;
 use crate::log::folder::Folder;
 use crate::log::partition_dir::PartitionDir;
-use crate::log::recovery::Recovered;
 use crate::log::scan::TimestampMatch;
-use crate::log::storage::Storage;
 use crate::log::{Log, ReadError};
 use crate::protocol::ApiError;
-use crate::purgatory::{ParkedFetches, ParkedProduces};
+use crate::purgatory::{ParkedFetches, ParkedProduces, Uncommitted, Watchers};
 use crate::record::NO_TIMESTAMP;
-use crate::types::{LeaderEpoch, Offset};
+use crate::runtime::{self, Notify};
+use crate::types::{LeaderEpoch, Offset, PartitionId};
 
 pub struct Partition {
     pub log: Rc<Log>,
+    pub(super) shard: &'static Shard,
+    pub(super) role: RefCell<Role>,
     pub(super) leader_epoch: Cell<LeaderEpoch>,
-    pub(super) produces: RefCell<ParkedProduces<Ticket>>,
+    /// The produces that wait for their write.
+    pub(super) writes: RefCell<ParkedProduces<Ticket>>,
+    /// The produces that wait for the high watermark.
+    pub(super) commits: RefCell<ParkedProduces<Ticket>>,
     pub(super) fetches: RefCell<ParkedFetches>,
-    /// All that was written since the shard took the partition on.
+    pub(super) watchers: RefCell<Watchers>,
+    pub(super) uncommitted: RefCell<Uncommitted>,
+    /// All that was committed since the shard took the partition on.
     pub(super) grown_bytes: Cell<usize>,
+    /// Woken when the role, the high watermark or a follower may have moved.
+    pub(super) moved: Notify,
+    pub(super) is_replicated: Cell<bool>,
+    pub(super) is_in_isr: Cell<bool>,
+    pub(super) is_cutting: Cell<bool>,
     /// Whether the shard will write its queue at the end of this pass.
     pub(super) is_unwritten: Cell<bool>,
+    /// Whether the shard will look for produces that have timed out.
+    pub(super) is_awaiting: Cell<bool>,
+}
+
+impl fmt::Display for Partition {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}-{}", self.log.dir.topic_name, self.id().index)
+    }
 }
 
 /// What ListOffsets can ask for.
@@ -55,35 +78,33 @@ impl From<ReadError> for ResponseError {
 }
 
 impl Partition {
-    pub(super) fn new(storage: &'static Storage, dir: PartitionDir, config: Arc<TopicConfig>) -> Rc<Self> {
+    pub(super) fn new(shard: &'static Shard, dir: PartitionDir, config: Arc<TopicConfig>) -> Rc<Self> {
         Rc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
             let on_progress = move |grown_bytes| this.upgrade().map_or((), |this| this.settle(grown_bytes));
             Self {
-                log: Log::empty(storage, dir, config, on_progress),
+                log: Log::empty(shard.node.storage, dir, config, on_progress),
+                shard,
+                role: RefCell::new(Role::Idle),
                 leader_epoch: Cell::default(),
-                produces: RefCell::default(),
+                writes: RefCell::default(),
+                commits: RefCell::default(),
                 fetches: RefCell::default(),
+                watchers: RefCell::default(),
+                uncommitted: RefCell::default(),
                 grown_bytes: Cell::new(0),
+                moved: Notify::default(),
+                is_replicated: Cell::new(false),
+                is_in_isr: Cell::new(false),
+                is_cutting: Cell::new(false),
                 is_unwritten: Cell::new(false),
+                is_awaiting: Cell::new(false),
             }
         })
     }
 
-    pub(super) fn restore(&self, recovered: Recovered) {
-        self.log.restore(recovered);
-        self.log.begin_epoch(self.leader_epoch.get());
-    }
-
-    pub(super) fn update(&self, config: Arc<TopicConfig>, leader_epoch: LeaderEpoch) {
-        self.log.set_config(config);
-        self.leader_epoch.set(leader_epoch);
-        self.log.begin_epoch(leader_epoch);
-    }
-
-    pub(super) async fn delete(self: Rc<Self>) {
-        self.fail_waiters(&ResponseError::UnknownTopicOrPartition.into());
-        self.log.clone().delete().await;
+    pub fn id(&self) -> PartitionId {
+        self.log.dir.id
     }
 
     pub fn folder(&self) -> &Arc<Folder> {
@@ -95,7 +116,7 @@ impl Partition {
     }
 
     pub fn high_watermark(&self) -> Offset {
-        self.log.end_offset()
+        self.log.high_watermark()
     }
 
     /// Compares the epoch that a client believes to be current, if it named one.
@@ -107,23 +128,37 @@ impl Partition {
         }
     }
 
+    /// Like [`check_leader_epoch`](Self::check_leader_epoch), for what only the leader answers.
+    pub fn check_leader(&self, claimed: Option<LeaderEpoch>) -> Result<(), ResponseError> {
+        self.check_leader_epoch(claimed).and_then(|()| self.leader().map(drop))
+    }
+
     pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<(LeaderEpoch, Offset)> {
         self.log.epochs().end_of(epoch, self.log.end_offset())
     }
 
-    pub async fn look_up(&self, lookup: Lookup) -> Result<Option<TimestampMatch>, ResponseError> {
+    /// A consumer is told nothing past the high watermark, and no end that is lower than an earlier leader's.
+    pub async fn look_up(&self, lookup: Lookup, is_consumer: bool) -> Result<Option<TimestampMatch>, ResponseError> {
         let untimed = |offset, leader_epoch| Some(TimestampMatch { offset, timestamp: NO_TIMESTAMP, leader_epoch });
-        Ok(match lookup {
-            Lookup::Start => untimed(self.log.start_offset(), self.log.epochs().epoch_at(self.log.start_offset())),
-            Lookup::End => untimed(self.high_watermark(), Some(self.leader_epoch.get())),
+        let end = || if is_consumer { self.leader()?.confirmed_high_watermark() } else { Ok(self.log.end_offset()) };
+        let found = match lookup {
+            Lookup::Start => {
+                return Ok(untimed(self.log.start_offset(), self.log.epochs().epoch_at(self.log.start_offset())));
+            }
+            Lookup::End => return Ok(untimed(end()?, Some(self.leader_epoch.get()))),
             Lookup::Time(timestamp) => self.log.find_time(timestamp).await?,
             Lookup::MaxTimestamp => self.log.find_max_timestamp().await?,
-            Lookup::LastTiered => None,
-        })
+            Lookup::LastTiered => return Ok(None),
+        };
+        match found.filter(|found| !is_consumer || found.offset < self.high_watermark()) {
+            None => end().map(|_| None),
+            visible => Ok(visible),
+        }
     }
 
-    /// Hides the records below `offset`, or all of them, and gives the new start.
+    /// Hides the records below `offset`, or all that are committed, and gives that offset.
     pub fn delete_records(&self, offset: Option<Offset>) -> Result<Offset, ResponseError> {
+        self.check_leader(None)?;
         let policy = self.log.config().cleanup_policy;
         if policy.compact && !policy.delete {
             return Err(ResponseError::PolicyViolation);
@@ -132,24 +167,85 @@ impl Partition {
         if !(Offset(0)..=self.high_watermark()).contains(&offset) {
             return Err(ResponseError::OffsetOutOfRange);
         }
-        Ok(self.log.advance_start(offset))
+        self.watchers.borrow_mut().tell(self.id(), usize::MAX);
+        self.log.advance_start(offset);
+        Ok(offset)
     }
 
-    /// Releases the requests that the log's new end satisfies, or all of them if the log has failed.
+    /// The lowest start among the replicas that are up, once it is at least `offset`.
+    pub async fn low_watermark_from(&self, offset: Offset, deadline_ms: u64) -> Result<Offset, ResponseError> {
+        let lowest = || Ok(self.leader()?.low_watermark(self.log.start_offset(), &*self.shard.known_view().image));
+        let reached = self.moved.until(|| !lowest().is_ok_and(|lowest| lowest < offset));
+        let wait = Duration::from_millis(deadline_ms.saturating_sub(runtime::now().monotonic_ms));
+        runtime::timeout(wait, reached).await.map_or(Err(ResponseError::RequestTimedOut), |()| lowest())
+    }
+
+    /// Takes in the log's new end, or its failure.
     fn settle(&self, grown_bytes: usize) {
-        self.grown_bytes.set(self.grown_bytes.get().wrapping_add(grown_bytes));
-        let high_watermark = self.high_watermark();
-        while self.produces.borrow_mut().pop_satisfied(high_watermark).is_some() {}
-        self.fetches.borrow_mut().on_growth(grown_bytes);
+        let end_offset = self.log.end_offset();
+        if grown_bytes > 0 {
+            self.uncommitted.borrow_mut().on_written(end_offset, grown_bytes);
+            self.watchers.borrow_mut().tell(self.id(), grown_bytes);
+        }
+        match &mut *self.role.borrow_mut() {
+            Role::Leader(leader) => leader.on_written(end_offset),
+            Role::Follower(_, stream) if self.log.is_written() => stream.mark_due(self.id()),
+            _ => {}
+        }
+        while self.writes.borrow_mut().pop_satisfied(end_offset).is_some() {}
+        self.advance();
         if self.log.is_offline() {
             self.fail_waiters(&self.log.offline_error());
+            self.wake_readers();
         }
     }
 
-    fn fail_waiters(&self, error: &ApiError) {
-        while let Some(ticket) = self.produces.borrow_mut().pop_any() {
-            ticket.fail(error.clone());
+    /// Brings the log's high watermark, and a follower's start, up to what the role says.
+    pub(super) fn advance(&self) {
+        let before = self.high_watermark();
+        let (after, start_offset) = match &*self.role.borrow() {
+            Role::Leader(leader) => (leader.high_watermark(), None),
+            Role::Follower(follower, _) => {
+                let high_watermark = follower.high_watermark(before, self.log.end_offset());
+                (high_watermark, follower.start_offset(high_watermark))
+            }
+            Role::Idle => (before, None),
+        };
+        if after > before {
+            self.log.commit(after);
+            while self.commits.borrow_mut().pop_satisfied(after).is_some() {}
+            let grown_bytes = self.uncommitted.borrow_mut().on_committed(before..after).unwrap_or(usize::MAX);
+            self.grown_bytes.set(self.grown_bytes.get().wrapping_add(grown_bytes));
+            self.fetches.borrow_mut().on_growth(grown_bytes);
+            // Followers need to hear of it at once only where consumers read from them.
+            let urgency_bytes = if self.shard.node.config.replication.is_rack_aware { usize::MAX } else { 0 };
+            self.watchers.borrow_mut().tell(self.id(), urgency_bytes);
         }
+        if let Some(start_offset) = start_offset {
+            self.log.advance_start(start_offset);
+        }
+        self.moved.wake_all();
+    }
+
+    /// Fails the produces whose wait for replicas is over, and gives the earliest deadline of the others.
+    pub(super) fn expire_produces(&self, now_ms: u64) -> Option<u64> {
+        let mut commits = self.commits.borrow_mut();
+        commits.drop_if(self.log.end_offset(), |ticket| ticket.time_out(now_ms));
+        commits.iter().map(|ticket| ticket.deadline_ms).min()
+    }
+
+    pub(super) fn fail_waiters(&self, error: &ApiError) {
+        for parked in [&self.writes, &self.commits] {
+            while let Some(ticket) = parked.borrow_mut().pop_any() {
+                ticket.fail(error.clone());
+            }
+        }
+    }
+
+    /// Has every fetch look again, because its answer has changed in some other way than by growth.
+    pub(super) fn wake_readers(&self) {
         self.fetches.borrow_mut().wake_all();
+        self.watchers.borrow_mut().dismiss(self.id());
+        self.moved.wake_all();
     }
 }

@@ -1,4 +1,4 @@
-//! Decides which shard and which log folder each partition gets, and publishes metadata to the shards.
+//! Decides which shard and which log folder each of this node's replicas gets, and publishes metadata to the shards.
 //!
 //! Nothing about shards is stored, so a node can start again with any number of them.
 
@@ -6,15 +6,21 @@ use std::sync::{Arc, OnceLock};
 
 use super::view::{Place, Placed, Update, View};
 use super::{Owner, Shard};
+use crate::config::BrokerConfig;
 use crate::log::folder::Folder;
 use crate::metadata::{Delta, Image, Topic};
 use crate::runtime::lanes::{Lanes, ShardId};
-use crate::types::PartitionId;
+use crate::types::{NodeId, PartitionId};
+
+/// A count of replicas: first those that this node follows, then those that it should lead.
+type Load = [usize; 2];
 
 pub struct Placement {
     lanes: &'static Lanes,
     folders: Vec<Arc<Folder>>,
-    partitions_by_shard: Vec<usize>,
+    node: NodeId,
+    /// For each shard that serves partitions.
+    partitions_by_shard: Vec<Load>,
     partitions_by_disk: Vec<usize>,
     newest: Arc<Update>,
 }
@@ -22,6 +28,7 @@ pub struct Placement {
 impl Placement {
     /// Places the partitions of the first image. `stored_on` gives the folder of those that have files.
     pub fn new(
+        config: &BrokerConfig,
         lanes: &'static Lanes,
         folders: Vec<Arc<Folder>>,
         image: Arc<Image>,
@@ -30,12 +37,14 @@ impl Placement {
         let nothing = Update { view: View::default(), delta: Delta::default(), next: OnceLock::new() };
         let mut placement = Self {
             lanes,
-            partitions_by_shard: vec![0; lanes.shards().len()],
+            partitions_by_shard: vec![[0; 2]; config.replication.serving_shards(lanes.shards().len())],
+            node: config.node_id,
             partitions_by_disk: vec![0; folders.len()],
             folders,
             newest: Arc::new(nothing),
         };
-        let everything = Delta { changed: image.topics().map(|topic| topic.id).collect(), ..Delta::default() };
+        let changed = image.topics().map(|topic| topic.id).collect();
+        let everything = Delta { changed, has_brokers: true, ..Delta::default() };
         placement.link(image, everything, stored_on);
         placement
     }
@@ -58,39 +67,65 @@ impl Placement {
     fn link(&mut self, image: Arc<Image>, delta: Delta, stored_on: impl Fn(PartitionId) -> Option<usize>) {
         let mut topics = self.newest.view.topics.clone();
         for deleted in delta.deleted.iter().filter_map(|topic| topics.remove(&topic.id)) {
-            for place in deleted.places.iter() {
-                self.partitions_by_shard[place.shard.index()] -= 1;
-                self.partitions_by_disk[place.disk] -= 1;
-            }
+            deleted.places.iter().flatten().for_each(|place| self.uncount(*place));
         }
         for topic in delta.changed.iter().filter_map(|id| image.topic_by_id(*id)) {
             let known = topics.get(&topic.id).map(|placed| placed.places.to_vec()).unwrap_or_default();
             topics.insert(topic.id, Placed { topic: topic.clone(), places: self.place(topic, known, &stored_on) });
         }
+        for (id, indexes) in &delta.partitions {
+            let Some((topic, placed)) = image.topic_by_id(*id).zip(topics.get_mut(id)) else { continue };
+            placed.topic = topic.clone();
+            let has_moved = |index: usize| placed.places[index].is_some() != self.holds(topic, index);
+            if indexes.iter().any(|index| has_moved(*index as usize)) {
+                placed.places = self.place(topic, placed.places.to_vec(), &stored_on);
+            }
+        }
         let update = Arc::new(Update { view: View { image, topics }, delta, next: OnceLock::new() });
         std::mem::replace(&mut self.newest, update.clone()).next.get_or_init(|| update);
     }
 
-    /// Adds places for a topic's new partitions. Load follows topics, so each is spread evenly by itself.
+    /// Gives places to a topic's new replicas, and takes them from those that have left.
+    ///
+    /// Load follows topics and leaders, so each topic is spread evenly by itself, and its leaders by themselves.
     fn place(
         &mut self,
         topic: &Topic,
-        mut places: Vec<Place>,
+        mut places: Vec<Option<Place>>,
         stored_on: impl Fn(PartitionId) -> Option<usize>,
-    ) -> Arc<[Place]> {
-        let mut own_by_shard = vec![0; self.partitions_by_shard.len()];
-        places.iter().for_each(|place| own_by_shard[place.shard.index()] += 1);
-        for index in places.len()..topic.partitions.len() {
-            let shard = least(own_by_shard.iter().zip(&self.partitions_by_shard));
+    ) -> Arc<[Option<Place>]> {
+        places.resize(topic.partitions.len(), None);
+        let mut own_by_shard = vec![[0; 2]; self.partitions_by_shard.len()];
+        for (index, place) in places.iter_mut().enumerate() {
+            place.take_if(|_| !self.holds(topic, index)).into_iter().for_each(|place| self.uncount(place));
+            place.iter().for_each(|place| own_by_shard[place.shard.index()][usize::from(place.is_preferred)] += 1);
+        }
+        for (index, place) in places.iter_mut().enumerate() {
+            if place.is_some() || !self.holds(topic, index) {
+                continue;
+            }
+            let is_preferred = topic.partitions[index].replicas.first() == Some(&self.node);
+            let kind = usize::from(is_preferred);
+            let weigh = |(own, all): (&Load, &Load)| (own[kind], all[kind], own[1 - kind], all[1 - kind]);
+            let shard = least(own_by_shard.iter().zip(&self.partitions_by_shard).map(weigh));
             let disk = stored_on(PartitionId { topic: topic.id, index: index as i32 }).unwrap_or_else(|| {
                 least(self.folders.iter().map(|folder| folder.is_offline()).zip(&self.partitions_by_disk))
             });
-            own_by_shard[shard] += 1;
-            self.partitions_by_shard[shard] += 1;
+            own_by_shard[shard][kind] += 1;
+            self.partitions_by_shard[shard][kind] += 1;
             self.partitions_by_disk[disk] += 1;
-            places.push(Place { shard: ShardId(shard as u16), disk });
+            *place = Some(Place { shard: ShardId(shard as u16), disk, is_preferred });
         }
         places.into()
+    }
+
+    fn holds(&self, topic: &Topic, index: usize) -> bool {
+        topic.partitions[index].replicas.contains(&self.node)
+    }
+
+    fn uncount(&mut self, place: Place) {
+        self.partitions_by_shard[place.shard.index()][usize::from(place.is_preferred)] -= 1;
+        self.partitions_by_disk[place.disk] -= 1;
     }
 }
 

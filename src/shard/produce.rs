@@ -1,7 +1,10 @@
-//! The owner's part of a produce: appends now, writes at the end of the pass, and answers after the write.
+//! The owner's part of a produce: appends now, writes at the end of the pass, and answers after the write
+//! or, with `acks=all`, once the high watermark has passed it.
 
 use std::cell::RefCell;
 use std::rc::Rc;
+
+use kafka_protocol::ResponseError;
 
 use super::{Partition, Shard};
 use crate::log::Appended;
@@ -9,10 +12,20 @@ use crate::protocol::ApiError;
 use crate::record::CheckedBatch;
 use crate::runtime::lanes::{self, ShardId};
 use crate::runtime::{self, oneshot};
-use crate::types::{Offset, PartitionId};
+use crate::types::{Now, Offset, PartitionId};
 
 /// A pass that has gathered this much writes it at once, while it is still in the processor's cache.
 const GATHERED_MAX_BYTES: usize = 2 << 20;
+
+/// What an append waits for.
+#[derive(Clone, Copy)]
+pub enum Acks {
+    Leader,
+    /// The timeout bounds the wait for the other replicas, never that for the leader's own write.
+    All {
+        timeout_ms: u64,
+    },
+}
 
 pub struct Append {
     pub partition: PartitionId,
@@ -24,7 +37,7 @@ pub struct AppendOutcome {
     pub start_offset: Option<Offset>,
 }
 
-/// Resolves once each of some appends is written or refused.
+/// Resolves once each of some appends is acknowledged or refused.
 pub type Outcomes<P> = oneshot::Receiver<Vec<(P, AppendOutcome)>>;
 
 /// The outcomes of one message's appends, which are sent when the last [`Ticket`] for them is dropped.
@@ -51,39 +64,59 @@ impl<P> Fail for Answer<P> {
     }
 }
 
-/// A parked append. Dropping it acknowledges the append, so only a written one may be dropped without `fail`.
+/// A parked append. Dropping it acknowledges the append, so only a safe one may be dropped without `fail`.
 pub(super) struct Ticket {
     answer: Rc<dyn Fail>,
     slot: usize,
+    /// On the monotonic clock.
+    pub deadline_ms: u64,
 }
 
 impl Ticket {
     pub fn fail(self, error: ApiError) {
         self.answer.fail(self.slot, error);
     }
+
+    /// Fails the append if its deadline has come, and says whether it has.
+    pub fn time_out(&self, now_ms: u64) -> bool {
+        let message = "The batch is in the leader's log, but not every in-sync replica had it within timeout_ms.";
+        let is_late = self.deadline_ms <= now_ms;
+        if is_late {
+            self.answer.fail(self.slot, ApiError::new(ResponseError::RequestTimedOut, message));
+        }
+        is_late
+    }
 }
 
 impl Shard {
     /// Has `owner` append, in order. Each outcome comes back with the label that its append was given.
-    pub fn append_on<P: Send + 'static>(&'static self, owner: ShardId, appends: Vec<(P, Append)>) -> Outcomes<P> {
+    pub fn append_on<P>(&'static self, owner: ShardId, acks: Acks, appends: Vec<(P, Append)>) -> Outcomes<P>
+    where
+        P: Send + 'static,
+    {
         let (sender, receiver) = oneshot::channel();
-        self.tell(owner, move |shard| {
-            let outcomes = RefCell::new(Vec::with_capacity(appends.len()));
-            shard.append_all(appends, &Rc::new(Answer { outcomes, sender: Some(sender) }));
-        });
+        self.tell(owner, move |shard| shard.append_all(acks, appends, sender));
         receiver
     }
 
-    fn append_all<P: 'static>(&self, appends: Vec<(P, Append)>, answer: &Rc<Answer<P>>) {
-        let now_wall_ms = runtime::now().wall_ms;
+    /// Appends to this shard's partitions in the roles that they have now, without looking for newer metadata.
+    pub(super) fn append_all<P: 'static>(
+        &self,
+        acks: Acks,
+        appends: Vec<(P, Append)>,
+        sender: oneshot::Sender<Vec<(P, AppendOutcome)>>,
+    ) {
+        let outcomes = RefCell::new(Vec::with_capacity(appends.len()));
+        let (answer, now) = (Rc::new(Answer { outcomes, sender: Some(sender) }), runtime::now());
         for (slot, (label, Append { partition, batch })) in appends.into_iter().enumerate() {
-            let outcome = match self.partition(partition) {
+            let outcome = match self.partition(partition).and_then(|it| it.check_leader(None).map(|()| it)) {
                 Ok(partition) => {
                     self.unwritten_bytes.update(|bytes| bytes + batch.bytes.len());
                     let start_offset = Some(partition.log.start_offset());
-                    let appended = partition.log.append(batch, partition.leader_epoch.get(), now_wall_ms);
+                    let appended = partition.append(batch, acks, now);
                     if let Ok(Appended { next_offset, .. }) = appended {
-                        self.park(partition, next_offset, Ticket { answer: answer.clone(), slot });
+                        let ticket = Ticket { answer: answer.clone(), slot, deadline_ms: u64::MAX };
+                        self.park(partition, next_offset, acks, now, ticket);
                     }
                     AppendOutcome { appended, start_offset }
                 }
@@ -98,13 +131,22 @@ impl Shard {
         }
     }
 
-    fn park(&self, partition: Rc<Partition>, needed: Offset, ticket: Ticket) {
-        // Only the retry of a batch that is already written has nothing to wait for.
-        if needed > partition.high_watermark() {
-            partition.produces.borrow_mut().park(needed, ticket);
-            if !partition.is_unwritten.replace(true) {
-                self.unwritten.borrow_mut().push(partition);
+    /// Only the retry of a batch that is already safe has nothing to wait for.
+    fn park(&self, partition: Rc<Partition>, needed: Offset, acks: Acks, now: Now, mut ticket: Ticket) {
+        let is_written = needed <= partition.log.end_offset();
+        match acks {
+            Acks::All { timeout_ms } if needed > partition.high_watermark() => {
+                if partition.is_replicated.get() {
+                    ticket.deadline_ms = now.monotonic_ms + timeout_ms;
+                    self.leaders.sweep_by(&partition, ticket.deadline_ms);
+                }
+                partition.commits.borrow_mut().park(needed, ticket);
             }
+            Acks::Leader if !is_written => partition.writes.borrow_mut().park(needed, ticket),
+            _ => {}
+        }
+        if !is_written && !partition.is_unwritten.replace(true) {
+            self.unwritten.borrow_mut().push(partition);
         }
     }
 
@@ -116,5 +158,14 @@ impl Shard {
             partition.is_unwritten.set(false);
             partition.log.write();
         }
+    }
+}
+
+impl Partition {
+    fn append(&self, batch: CheckedBatch, acks: Acks, now: Now) -> Result<Appended, ApiError> {
+        if matches!(acks, Acks::All { .. }) {
+            self.leader()?.admit_acks_all()?;
+        }
+        self.log.append(batch, self.leader_epoch.get(), now.wall_ms)
     }
 }

@@ -50,6 +50,13 @@ impl Shard {
         if self.id == ShardId::FIRST {
             self.start_cleaning();
             repeat(delay_ms, config.log_flush_offset_checkpoint_interval_ms, async move || self.checkpoint().await);
+            let interval_ms = config.replication.high_watermark_checkpoint_interval_ms;
+            repeat(interval_ms, interval_ms, async move || {
+                // The high watermark of an only replica is its end, which recovery finds.
+                if self.view().image.brokers().nth(1).is_some() {
+                    self.checkpoint().await;
+                }
+            });
         }
     }
 
@@ -60,7 +67,7 @@ impl Shard {
         }
     }
 
-    /// Stores every log's recovery point and start offset. A folder in which that fails goes offline.
+    /// Stores every log's recovery point, start offset and high watermark. A folder in which that fails goes offline.
     pub async fn checkpoint(&'static self) {
         self.on(ShardId::FIRST, Self::write_checkpoints).await;
     }
@@ -116,11 +123,18 @@ impl Shard {
     }
 
     /// Removes the files of a partition that this shard no longer has. A stop waits for that.
-    pub(super) fn start_deleting(&self, partition: Rc<Partition>) {
+    pub(super) fn start_deleting(&'static self, partition: Rc<Partition>, may_return: bool) {
         let deleting = self.deleting.clone();
         runtime::run_now(async move {
-            partition.delete().await;
+            let had_folder = partition.log.delete().await;
             drop(deleting);
+            if had_folder {
+                if may_return {
+                    // The old entry must not vouch for the new files, which wait for the name.
+                    self.checkpoint().await;
+                }
+                partition.log.release_name();
+            }
         });
     }
 

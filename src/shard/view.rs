@@ -21,7 +21,8 @@ pub struct View {
 #[derive(Clone)]
 pub struct Placed {
     pub topic: Arc<Topic>,
-    pub(super) places: Arc<[Place]>,
+    /// By index. A partition has one if its replicas name this node.
+    pub(super) places: Arc<[Option<Place>]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +30,8 @@ pub(super) struct Place {
     pub shard: ShardId,
     /// An index into `log.dirs`.
     pub disk: usize,
+    /// Whether this node was the preferred leader when the place was chosen.
+    pub is_preferred: bool,
 }
 
 /// A partition, and the shard to ask about it.
@@ -50,9 +53,11 @@ impl View {
 }
 
 impl Placed {
+    /// The way to this node's replica, whether it leads or follows.
     pub fn owner(&self, index: i32) -> Result<Owner, ResponseError> {
         let place = usize::try_from(index).ok().and_then(|index| self.places.get(index));
-        let shard = place.ok_or(ResponseError::UnknownTopicOrPartition)?.shard;
+        let shard =
+            place.ok_or(ResponseError::UnknownTopicOrPartition)?.ok_or(ResponseError::NotLeaderOrFollower)?.shard;
         Ok(Owner { shard, partition: PartitionId { topic: self.topic.id, index } })
     }
 }

@@ -4,14 +4,19 @@ use bytes::{BufMut, BytesMut};
 use kafka_protocol::ResponseError;
 
 use super::session::{PartitionKey, TopicKey};
+use crate::api::hints;
+use crate::config::Listener;
 use crate::log::Piece;
-use crate::shard::Fetched;
+use crate::metadata::{Broker, Endpoint};
+use crate::shard::{Detour, Fetched, View};
+use crate::types::{LeaderEpoch, NodeId};
 
 const START_OFFSET_SINCE: i16 = 5;
 const STORAGE_ERROR_SINCE: i16 = 6;
 const SESSIONS_SINCE: i16 = 7;
 const PREFERRED_REPLICA_SINCE: i16 = 11;
 const FLEXIBLE_SINCE: i16 = 12;
+const HINTS_SINCE: i16 = 16;
 /// Enough for most partitions' fields, and for the fields before them.
 const USUAL_FIELDS_BYTES: usize = 64;
 
@@ -30,7 +35,7 @@ impl Reply {
     }
 
     /// Gives the frame without its records, and the records with the positions at which they belong.
-    pub fn encode(mut self) -> (BytesMut, Vec<(usize, Piece)>) {
+    pub fn encode(mut self, view: &View, listener: &Listener) -> (BytesMut, Vec<(usize, Piece)>) {
         let envelope = BytesMut::with_capacity(USUAL_FIELDS_BYTES * (self.partitions.len() + 1));
         let mut writer = Writer { version: self.version, envelope, records: Vec::new() };
         writer.envelope.put_i32(0);
@@ -42,17 +47,22 @@ impl Reply {
             writer.envelope.put_i16(self.error.map_or(0, |error| error.code()));
             writer.envelope.put_i32(self.session_id);
         }
+        let mut leaders = Vec::new();
         let same_topic = |((left, _), _): &(PartitionKey, _), ((right, _), _): &(PartitionKey, _)| left == right;
         writer.length(Some(self.partitions.chunk_by(same_topic).count()));
         for partitions in self.partitions.chunk_by_mut(same_topic) {
             writer.topic(&partitions[0].0.0);
             writer.length(Some(partitions.len()));
-            for ((_, index), result) in partitions {
-                writer.partition(*index, result, self.is_read_committed);
+            for ((topic, index), result) in partitions {
+                let is_hinted = self.version >= HINTS_SINCE
+                    && matches!(result, Err(ResponseError::NotLeaderOrFollower | ResponseError::FencedLeaderEpoch));
+                let hint = is_hinted.then(|| hints::leader_of(topic.find(view).ok()?, *index)).flatten();
+                leaders.extend(hint.and_then(|(leader, _)| leader));
+                writer.partition(*index, result, hint, self.is_read_committed);
             }
             writer.no_tags();
         }
-        writer.no_tags();
+        writer.endpoints(hints::endpoints(&view.image, listener, leaders).collect());
 
         let Writer { mut envelope, records, .. } = writer;
         let size_bytes = envelope.len() - 4 + records.iter().map(|(_, piece)| piece.len()).sum::<usize>();
@@ -82,10 +92,21 @@ impl Writer {
         }
     }
 
-    fn partition(&mut self, index: i32, result: &mut Result<Fetched, ResponseError>, is_read_committed: bool) {
+    fn partition(
+        &mut self,
+        index: i32,
+        result: &mut Result<Fetched, ResponseError>,
+        hint: Option<(Option<NodeId>, LeaderEpoch)>,
+        is_read_committed: bool,
+    ) {
+        let detour = result.as_ref().ok().and_then(|fetched| fetched.detour);
         self.envelope.put_i32(index);
         self.envelope.put_i16(match result {
-            Ok(_) => 0,
+            Ok(_) => match detour {
+                Some(Detour::BeforeStart) => ResponseError::OffsetOutOfRange.code(),
+                Some(Detour::Diverges(..)) if self.version < FLEXIBLE_SINCE => ResponseError::OffsetOutOfRange.code(),
+                _ => 0,
+            },
             Err(ResponseError::KafkaStorageError) if self.version < STORAGE_ERROR_SINCE => {
                 ResponseError::NotLeaderOrFollower.code()
             }
@@ -101,22 +122,54 @@ impl Writer {
         }
         self.length((is_read_committed && fetched.is_some()).then_some(0));
         if self.version >= PREFERRED_REPLICA_SINCE {
-            self.envelope.put_i32(-1);
+            self.envelope.put_i32(if let Some(Detour::Nearby(node)) = detour { node.0 } else { -1 });
         }
         let records = fetched.as_mut().map(|fetched| std::mem::take(&mut fetched.records)).unwrap_or_default();
         self.length(Some(records.size_bytes()));
         self.records.extend(records.pieces.into_iter().map(|piece| (self.envelope.len(), piece)));
-        match fetched.and_then(|fetched| fetched.diverging_epoch) {
-            // Only flexible versions can name the epoch that they last fetched.
-            Some((epoch, end_offset)) => {
+        match (detour, hint) {
+            (Some(Detour::Diverges(epoch, end_offset)), _) if self.version >= FLEXIBLE_SINCE => {
                 // One tagged field, with tag 0 and 13 bytes, the last of which counts its own tags.
                 self.envelope.put_slice(&[1, 0, 13]);
                 self.envelope.put_i32(epoch.0);
                 self.envelope.put_i64(end_offset.0);
                 self.no_tags();
             }
-            None => self.no_tags(),
+            (_, Some((leader, epoch))) => {
+                // Likewise, with tag 1 and 9 bytes.
+                self.envelope.put_slice(&[1, 1, 9]);
+                self.envelope.put_i32(NodeId::to_wire(leader));
+                self.envelope.put_i32(epoch.0);
+                self.no_tags();
+            }
+            _ => self.no_tags(),
         }
+    }
+
+    /// The response's own tagged fields: where the leaders are that it has named.
+    fn endpoints(&mut self, endpoints: Vec<(&Broker, &Endpoint)>) {
+        if endpoints.is_empty() {
+            return self.no_tags();
+        }
+        let mut field = Self { version: self.version, envelope: BytesMut::new(), records: Vec::new() };
+        field.length(Some(endpoints.len()));
+        for (broker, endpoint) in endpoints {
+            field.envelope.put_i32(broker.id.0);
+            field.text(Some(&endpoint.host));
+            field.envelope.put_i32(endpoint.port.into());
+            field.text(broker.rack.as_deref());
+            field.no_tags();
+        }
+        // One field, with tag 0.
+        self.envelope.put_slice(&[1, 0]);
+        self.varint(field.envelope.len());
+        self.envelope.put_slice(&field.envelope);
+    }
+
+    /// A string of a flexible version.
+    fn text(&mut self, text: Option<&str>) {
+        self.length(text.map(str::len));
+        self.envelope.put_slice(text.unwrap_or_default().as_bytes());
     }
 
     /// The length of a list or of bytes, where `None` is null.
@@ -124,7 +177,10 @@ impl Writer {
         if self.version < FLEXIBLE_SINCE {
             return self.envelope.put_i32(length.map_or(-1, |length| length as i32));
         }
-        let mut rest = length.map_or(0, |length| length + 1);
+        self.varint(length.map_or(0, |length| length + 1));
+    }
+
+    fn varint(&mut self, mut rest: usize) {
         while rest >= 0x80 {
             self.envelope.put_u8(rest as u8 | 0x80);
             rest >>= 7;
@@ -148,9 +204,10 @@ mod tests {
 
     use super::super::{TOPIC_IDS_SINCE, VERSIONS};
     use super::*;
+    use crate::config::BrokerConfig;
     use crate::log::Records;
     use crate::protocol::encode_response;
-    use crate::types::{LeaderEpoch, Offset};
+    use crate::types::Offset;
 
     type Case = (Result<Fetched, ResponseError>, PartitionData);
 
@@ -166,7 +223,7 @@ mod tests {
         let mut records = Records::default();
         records.pieces.extend(pieces.into_iter().map(|piece| Piece::Memory(piece.into())));
         let (high_watermark, start_offset) = (Offset(900), Offset(7));
-        (Fetched { records, max_bytes: 0, high_watermark, start_offset, diverging_epoch: None }, theirs)
+        (Fetched { records, max_bytes: 0, high_watermark, start_offset, detour: None }, theirs)
     }
 
     fn refused(error: ResponseError, code: i16) -> Case {
@@ -181,9 +238,14 @@ mod tests {
         if version >= 12 {
             let (ours, theirs) = found(&[], is_read_committed);
             served.push((
-                Fetched { diverging_epoch: Some((LeaderEpoch(3), Offset(40))), ..ours },
+                Fetched { detour: Some(Detour::Diverges(LeaderEpoch(3), Offset(40))), ..ours },
                 theirs.with_diverging_epoch(EpochEndOffset::default().with_epoch(3).with_end_offset(40)),
             ));
+        }
+        if version >= 11 {
+            let (ours, theirs) = found(&[], is_read_committed);
+            let ours = Fetched { detour: Some(Detour::Nearby(NodeId(2))), ..ours };
+            served.push((ours, theirs.with_preferred_read_replica(2.into())));
         }
         let failed = [
             refused(ResponseError::OffsetOutOfRange, 1),
@@ -195,7 +257,7 @@ mod tests {
     fn assert_same_bytes(ours: Reply, theirs: &FetchResponse) {
         let (version, mut expected) = (ours.version, BytesMut::new());
         encode_response(&mut expected, ours.correlation_id, version, theirs).unwrap();
-        let (envelope, records) = ours.encode();
+        let (envelope, records) = ours.encode(&View::default(), &BrokerConfig::default().listeners[0]);
         let mut frame = envelope.to_vec();
         for (position, piece) in records.into_iter().rev() {
             let Piece::Memory(bytes) = piece else { panic!("no case has a file") };

@@ -1,8 +1,10 @@
 //! Fetch: reads from the owners of the partitions, parks if they have too little, and reads again.
 
 mod encode;
+mod follower;
 mod session;
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -16,13 +18,15 @@ use kafka_protocol::messages::FetchRequest;
 pub use session::FetchSessions;
 
 use self::encode::Reply;
-use self::session::{Session, TopicKey};
+use self::follower::FollowerSession;
+use self::session::Session;
 use super::{Context, Output, Refusal, Request, decode};
 use crate::purgatory::FetchWait;
 use crate::runtime::{self, Permit, lanes::Waiter};
-use crate::shard::{ByShard, Fetched, Read, Shard};
+use crate::shard::{ByShard, Consumer, Fetched, Read, Shard};
 
 pub const VERSIONS: RangeInclusive<i16> = 4..=18;
+const FOLLOWERS_ANSWER_SINCE: i16 = 11;
 const TOPIC_IDS_SINCE: i16 = 13;
 const READ_COMMITTED: i8 = 1;
 
@@ -32,37 +36,51 @@ struct Limits {
     max_bytes: usize,
     min_bytes: usize,
     max_wait: Duration,
-    /// The sender claims to be a follower, which one node cannot have.
-    is_from_replica: bool,
 }
 
 pub async fn answer(
     context: &Context,
     Request { head, frame }: Request,
     sessions: &mut FetchSessions,
+    is_hurried: &Cell<bool>,
     output: &mut Output,
 ) -> Result<(), Refusal> {
     let node = context.shard.node;
-    let (request, permit) = decode::<FetchRequest>(&node.memory, frame, head.version).await?;
-    node.memory.room_for_reply().await;
+    let (request, permit) = decode::<FetchRequest>(&node.memory, frame, head.version, context.is_peer).await?;
+    context.room_for_reply().await;
     let max_bytes = at_least_zero(request.max_bytes).min(node.config.fetch_max_bytes);
     let limits = Limits {
         max_bytes,
         min_bytes: at_least_zero(request.min_bytes).min(max_bytes),
         max_wait: Duration::from_millis(at_least_zero(request.max_wait_ms) as u64),
-        is_from_replica: request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0,
     };
     let mut reply = Reply::new(head.correlation_id, head.version, request.isolation_level == READ_COMMITTED);
-    match sessions.take(request, head.version >= TOPIC_IDS_SINCE, node.session_room()) {
-        Ok(mut session) => {
-            let fetched = fetch(context.shard, &session, limits, permit.as_ref()).await;
-            reply.session_id = session.id();
-            reply.partitions = session.select(fetched);
-            sessions.put_back(session);
+    let uses_topic_ids = head.version >= TOPIC_IDS_SINCE;
+    if let Some(sender) = follower::sender_of(&request) {
+        match FollowerSession::take(&mut sessions.follower, &request, sender, limits.min_bytes) {
+            Ok(mut session) => {
+                session.update(context.shard, request, uses_topic_ids, &mut reply);
+                // What waits is the session, which is counted by itself.
+                drop(permit);
+                sessions.follower = session.answer(context.shard, limits, is_hurried, &mut reply).await;
+            }
+            Err(error) => reply.error = Some(error),
         }
-        Err(error) => reply.error = Some(error),
+    } else {
+        let is_near = node.config.replication.is_rack_aware && !request.rack_id.is_empty();
+        let rack = is_near.then(|| request.rack_id.as_str().into());
+        let consumer = Consumer { reads_followers: head.version >= FOLLOWERS_ANSWER_SINCE, rack };
+        match sessions.take(request, uses_topic_ids, node.session_room()) {
+            Ok(mut session) => {
+                let fetched = fetch(context.shard, &consumer, &session, limits, permit.as_ref()).await;
+                reply.session_id = session.id();
+                reply.partitions = session.select(fetched);
+                sessions.put_back(session);
+            }
+            Err(error) => reply.error = Some(error),
+        }
     }
-    let (envelope, records) = reply.encode();
+    let (envelope, records) = reply.encode(&context.shard.view(), context.listener);
     output.splice(envelope, records);
     Ok(())
 }
@@ -82,6 +100,7 @@ impl Drop for Parked {
 
 async fn fetch(
     shard: &'static Shard,
+    consumer: &Consumer,
     session: &Session,
     limits: Limits,
     permit: Option<&Permit>,
@@ -90,7 +109,7 @@ async fn fetch(
         let waiter = Waiter::default();
         let waker = waiter.remote();
         let parked = Parked(FetchWait::new(limits.min_bytes, move || waker.wake()));
-        let fetched = read(shard, session, limits, Some(&parked.0)).await;
+        let fetched = read(shard, consumer, session, limits, Some(&parked.0)).await;
         if fetched.iter().map(Fetched::credit_bytes).fold(0, usize::saturating_add) >= limits.min_bytes {
             return fetched;
         }
@@ -102,12 +121,13 @@ async fn fetch(
         // A fetch may always be answered early, and must not sit on memory that others wait for.
         runtime::timeout(limits.max_wait, over.or(Permit::until_wanted(permit))).await;
     }
-    read(shard, session, limits, None).await
+    read(shard, consumer, session, limits, None).await
 }
 
 /// Gives one result for each of the session's partitions, in its order.
 async fn read(
     shard: &'static Shard,
+    consumer: &Consumer,
     session: &Session,
     limits: Limits,
     wait: Option<&Arc<FetchWait>>,
@@ -115,26 +135,23 @@ async fn read(
     let mut results = Vec::new();
     let mut reads = ByShard::default();
     let view = shard.view();
+    let mut last = None;
     for ((topic, index), position) in session.positions() {
-        let placed = match topic {
-            TopicKey::Name(name) => view.by_name(name),
-            TopicKey::Id(id) => view.by_id(*id),
-        };
+        // A name may be long, so it is looked up once for all the partitions that follow it.
+        let placed = last.filter(|(known, _)| *known == topic).map_or_else(|| topic.find(&view), |(_, placed)| placed);
+        last = Some((topic, placed));
         results.push(Err(match placed.and_then(|placed| placed.owner(*index)) {
             Err(error) => error,
-            Ok(_) if limits.is_from_replica && position.leader_epoch.is_some() => ResponseError::UnknownLeaderEpoch,
             Ok(owner) => {
-                if !limits.is_from_replica {
-                    reads.push(owner.shard, (results.len(), Read { partition: owner.partition, position: *position }));
-                }
+                reads.push(owner.shard, (results.len(), Read { partition: owner.partition, position: *position }));
                 ResponseError::NotLeaderOrFollower
             }
         }));
     }
     drop(view);
     let ask = |(owner, reads)| {
-        let wait = wait.cloned();
-        shard.on(owner, move |owner| owner.read_all(reads, limits.max_bytes, wait))
+        let (consumer, wait) = (consumer.clone(), wait.cloned());
+        shard.on(owner, move |owner| owner.read_all(consumer, reads, limits.max_bytes, wait))
     };
     for answers in reads.into_iter().map(ask).collect::<Vec<_>>() {
         answers.await.into_iter().for_each(|(place, result)| results[place] = result);

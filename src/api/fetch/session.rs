@@ -9,19 +9,21 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::FetchPartition;
 use uuid::Uuid;
 
 use super::at_least_zero;
+use super::follower::FollowerSession;
 use crate::runtime::Permit;
-use crate::shard::{Fetched, Position, SessionRoom};
+use crate::shard::{Fetched, Placed, Position, SessionRoom, View};
 use crate::types::{LeaderEpoch, Offset};
 
 /// Real clients keep one.
 const SESSIONS_PER_CONNECTION_MAX: usize = 4;
 /// What one partition takes in a session, with a share of its topic's name.
 const ENTRY_BYTES: usize = 256;
-const NEW_SESSION_EPOCH: i32 = 0;
-const NO_SESSION_EPOCH: i32 = -1;
+pub const NEW_SESSION_EPOCH: i32 = 0;
+pub const NO_SESSION_EPOCH: i32 = -1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum TopicKey {
@@ -30,6 +32,28 @@ pub enum TopicKey {
 }
 
 pub type PartitionKey = (TopicKey, i32);
+
+impl TopicKey {
+    pub fn new(uses_topic_ids: bool, name: &str, id: Uuid) -> Self {
+        if uses_topic_ids { Self::Id(id) } else { Self::Name(name.into()) }
+    }
+
+    pub fn find<'a>(&self, view: &'a View) -> Result<&'a Placed, ResponseError> {
+        match self {
+            Self::Name(name) => view.by_name(name),
+            Self::Id(id) => view.by_id(*id),
+        }
+    }
+}
+
+pub fn position_of(partition: &FetchPartition) -> Position {
+    Position {
+        offset: Offset(partition.fetch_offset),
+        max_bytes: at_least_zero(partition.partition_max_bytes),
+        leader_epoch: LeaderEpoch::from_wire(partition.current_leader_epoch),
+        last_fetched_epoch: LeaderEpoch::from_wire(partition.last_fetched_epoch),
+    }
+}
 
 struct Entry {
     position: Position,
@@ -58,6 +82,7 @@ pub struct Session {
 pub struct FetchSessions {
     /// The most recently used comes last.
     sessions: VecDeque<Session>,
+    pub(super) follower: Option<FollowerSession>,
 }
 
 impl FetchSessions {
@@ -116,9 +141,9 @@ impl Session {
         let mut selected = Vec::new();
         for ((key, entry), result) in self.entries.iter_mut().zip(results) {
             let fetched = result.as_ref().ok();
-            let offsets = fetched.map(|fetched| (fetched.high_watermark, fetched.start_offset));
+            let offsets = fetched.map(Fetched::offsets);
             entry.was_served = fetched.is_some_and(|fetched| fetched.records.size_bytes() > 0);
-            let is_plain = fetched.is_some_and(|fetched| fetched.diverging_epoch.is_none());
+            let is_plain = fetched.is_some_and(|fetched| fetched.detour.is_none());
             if std::mem::replace(&mut entry.reported, offsets) != offsets || entry.was_served || !is_plain {
                 selected.push((key.clone(), result));
             }
@@ -142,16 +167,11 @@ impl Session {
 
     fn update(&mut self, request: FetchRequest) {
         let uses_topic_ids = self.uses_topic_ids;
-        let key = |name: &str, id| if uses_topic_ids { TopicKey::Id(id) } else { TopicKey::Name(name.into()) };
+        let key = |name: &str, id| TopicKey::new(uses_topic_ids, name, id);
         for topic in &request.topics {
             let topic_key = key(&topic.topic, topic.topic_id);
             for partition in &topic.partitions {
-                let position = Position {
-                    offset: Offset(partition.fetch_offset),
-                    max_bytes: at_least_zero(partition.partition_max_bytes),
-                    leader_epoch: LeaderEpoch::from_wire(partition.current_leader_epoch),
-                    last_fetched_epoch: LeaderEpoch::from_wire(partition.last_fetched_epoch),
-                };
+                let position = position_of(partition);
                 let entry = self.entries.entry((topic_key.clone(), partition.partition));
                 entry.or_insert(Entry { position, reported: None, was_served: false }).position = position;
             }

@@ -45,16 +45,8 @@ impl Log {
         if state.must_roll(&assigned, now_wall_ms) {
             state.roll(now_wall_ms);
         }
-        let interval_bytes = state.config.index_interval_bytes;
-        let active = state.active();
-        let index = active.index.as_mut().and_then(Arc::get_mut).expect("the active index is ours alone");
-        index.observe(&assigned, interval_bytes);
-        active.max_timestamp = index.max_timestamp();
-        active.modified_ms = now_wall_ms;
-
-        state.producers.record(&header, base_offset, now_wall_ms);
-        let next_offset = assigned.next_offset();
-        state.next_offset = next_offset;
+        state.take_in(&assigned, now_wall_ms);
+        let next_offset = state.next_offset;
         bytes.advance(PREFIX_BYTES);
         let prefix = assigned_prefix(&header, base_offset, epoch);
         state.queue.push_back(Queued::Batch { prefix, rest: bytes, next_offset });
@@ -73,7 +65,21 @@ impl Log {
 }
 
 impl State {
-    fn must_roll(&self, header: &BatchHeader, now_wall_ms: i64) -> bool {
+    /// Gives a batch that has its offsets the next place in the active segment.
+    pub(super) fn take_in(&mut self, header: &BatchHeader, now_wall_ms: i64) {
+        let interval_bytes = self.config.index_interval_bytes;
+        let active = self.active();
+        let index = active.index.as_mut().and_then(Arc::get_mut).expect("the active index is ours alone");
+        index.observe(header, interval_bytes);
+        active.max_timestamp = index.max_timestamp();
+        active.modified_ms = now_wall_ms;
+
+        self.producers.record(header, header.base_offset(), now_wall_ms);
+        self.rewind.iter_mut().for_each(|rewind| rewind.record(header, now_wall_ms));
+        self.next_offset = header.next_offset();
+    }
+
+    pub(super) fn must_roll(&self, header: &BatchHeader, now_wall_ms: i64) -> bool {
         let active = self.segments.back().expect("a log has a segment");
         let index = active.index.as_ref().expect("the active segment has its index");
         let config = &self.config;

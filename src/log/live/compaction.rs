@@ -40,6 +40,11 @@ impl Compaction {
         self.running.is_some()
     }
 
+    /// The log was cut, and its offsets from `offset` on will hold other records.
+    pub fn forget_from(&mut self, offset: Offset) {
+        (self.cleaned_offset, self.goal_offset) = (self.cleaned_offset.min(offset), self.goal_offset.min(offset));
+    }
+
     /// Ends the running pass, which then swaps and records nothing more.
     pub fn cancel(&self) {
         self.running.iter().for_each(Cancel::set);
@@ -133,7 +138,7 @@ impl Log {
     fn may_compact(&self) -> bool {
         let state = self.state.borrow();
         state.config.cleanup_policy.compact
-            && !(state.is_closed || self.is_offline() || state.compaction.is_running())
+            && !(state.is_closed || state.is_cutting || self.is_offline() || state.compaction.is_running())
             && state.compaction.set_aside_until_ms <= runtime::now().monotonic_ms
     }
 

@@ -6,6 +6,8 @@
 
 mod append;
 mod compaction;
+mod copy;
+mod cut;
 mod direct;
 mod open;
 mod read;
@@ -24,8 +26,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub use append::Appended;
+pub use copy::{Copies, CopyError};
+pub use cut::Cut;
 pub use open::close_idle_segments;
-pub use read::ReadError;
+pub use read::{ReadError, Reader};
 
 use self::compaction::Compaction;
 use self::direct::DirectWriter;
@@ -34,13 +38,16 @@ use super::checkpoint::CheckpointEntry;
 use super::file::SegmentFile;
 use super::index::SegmentIndex;
 use super::partition_dir::PartitionDir;
+use super::records::Lease;
 use super::recovery::{Recovered, SegmentSummary};
 use super::snapshot::Snapshot;
 use super::storage::{Disk, Storage};
 use crate::config::TopicConfig;
 use crate::record::PREFIX_BYTES;
 use crate::replica::epochs::Epochs;
+use crate::replica::follower::LocalLog;
 use crate::replica::producers::Producers;
+use crate::replica::rewind::Rewind;
 use crate::runtime::{self, Notify, Permit, Turns};
 use crate::types::{LeaderEpoch, Offset};
 
@@ -66,8 +73,12 @@ struct State {
     start_offset: Offset,
     /// The end of what is written, and synced if `flush.messages` asks for that.
     end_offset: Offset,
+    /// Consumers, retention and compaction stay below it. It lies between the start and the end.
+    high_watermark: Offset,
     recovery_point: Offset,
     producers: Producers,
+    /// Only a log that has other replicas can be cut, so only that pays for this.
+    rewind: Option<Rewind>,
     epochs: Epochs,
     /// The offset that the next append gets.
     next_offset: Offset,
@@ -78,6 +89,8 @@ struct State {
     /// Whether the partition has a folder. One that was never written needs none.
     has_folder: bool,
     is_closed: bool,
+    is_cutting: bool,
+    lease: Lease,
     /// The newest segment whose name is known to be durable.
     named_base: Option<Offset>,
     /// The `flush.ms` with which the running timer was started.
@@ -109,7 +122,7 @@ struct Segment {
 }
 
 enum Queued {
-    /// A batch, as the prefix that holds its offset and epoch, and the rest.
+    /// A batch, or several from a leader, as the prefix that holds the first's offset and epoch, and the rest.
     Batch { prefix: [u8; PREFIX_BYTES], rest: Bytes, next_offset: Offset },
     /// What follows belongs to the segment that starts at `base_offset`.
     Roll { base_offset: Offset, snapshot: Snapshot },
@@ -177,7 +190,9 @@ impl Log {
             segments: VecDeque::from([Segment::empty(Offset(0), runtime::now().wall_ms)]),
             start_offset: Offset(0),
             end_offset: Offset(0),
+            high_watermark: Offset(0),
             recovery_point: Offset(0),
+            rewind: None,
             producers: Producers::default(),
             epochs: Epochs::default(),
             next_offset: Offset(0),
@@ -186,6 +201,8 @@ impl Log {
             is_writing: false,
             has_folder: false,
             is_closed: false,
+            is_cutting: false,
+            lease: Lease::default(),
             named_base: None,
             flush_timer_ms: None,
             jitter: fastrand::f32(),
@@ -219,6 +236,7 @@ impl Log {
         state.start_offset = recovered.start_offset;
         state.end_offset = recovered.next_offset;
         state.next_offset = recovered.next_offset;
+        state.high_watermark = recovered.high_watermark;
         state.recovery_point = recovered.recovery_point;
         state.producers = recovered.producers;
         state.epochs = recovered.epochs;
@@ -247,6 +265,40 @@ impl Log {
         self.state.borrow().end_offset
     }
 
+    /// The offset that the next append gets.
+    pub fn next_offset(&self) -> Offset {
+        self.state.borrow().next_offset
+    }
+
+    /// Whether all that was appended is written.
+    pub fn is_written(&self) -> bool {
+        self.end_offset() == self.next_offset()
+    }
+
+    pub fn high_watermark(&self) -> Offset {
+        self.state.borrow().high_watermark
+    }
+
+    /// Raises the high watermark to `offset`, which is at most the end.
+    pub fn commit(&self, offset: Offset) {
+        let mut state = self.state.borrow_mut();
+        state.high_watermark = offset;
+        state.rewind.iter_mut().for_each(|rewind| rewind.commit(offset));
+    }
+
+    pub fn set_replicated(&self, is_replicated: bool) {
+        let state = &mut *self.state.borrow_mut();
+        if is_replicated != state.rewind.is_some() {
+            state.rewind = is_replicated.then(|| Rewind::new(state.next_offset, state.producers.clone()));
+        }
+    }
+
+    /// Shows the log to the rules of replication.
+    pub fn with_local<T>(&self, look: impl FnOnce(LocalLog<'_>) -> T) -> T {
+        let State { start_offset, end_offset, ref epochs, .. } = *self.state.borrow();
+        look(LocalLog { start_offset, end_offset, epochs })
+    }
+
     pub fn size_bytes(&self) -> u64 {
         self.state.borrow().segments.iter().map(|segment| segment.written_bytes).sum()
     }
@@ -262,13 +314,15 @@ impl Log {
     }
 
     pub fn expire_producers(&self, now_wall_ms: i64, expiration_ms: i64) {
-        self.state.borrow_mut().producers.expire(now_wall_ms, expiration_ms);
+        let mut state = self.state.borrow_mut();
+        state.producers.expire(now_wall_ms, expiration_ms);
+        state.rewind.iter_mut().for_each(|rewind| rewind.expire(now_wall_ms, expiration_ms));
     }
 
     /// What the folder's checkpoint should say of this log, if it has files.
     pub fn checkpoint_entry(&self) -> Option<CheckpointEntry> {
-        let State { recovery_point, start_offset, end_offset, has_folder, .. } = *self.state.borrow();
-        has_folder.then_some(CheckpointEntry { recovery_point, start_offset, high_watermark: end_offset })
+        let State { recovery_point, start_offset, high_watermark, has_folder, .. } = *self.state.borrow();
+        has_folder.then_some(CheckpointEntry { recovery_point, start_offset, high_watermark })
     }
 
     pub fn is_offline(&self) -> bool {

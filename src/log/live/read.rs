@@ -4,6 +4,7 @@
 //! thread, so a consumer of old data never stalls the shard.
 
 use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,9 +15,11 @@ use super::Log;
 use crate::config::IoMode;
 use crate::log::file::SegmentFile;
 use crate::log::index::SegmentIndex;
+use crate::log::records::Lease;
 use crate::log::scan::{self, ReadAt};
 use crate::log::{Piece, Records};
-use crate::runtime::{self, LogThrottle, Permit, file};
+use crate::record;
+use crate::runtime::{self, Budget, LogThrottle, Permit, file};
 use crate::types::Offset;
 
 /// Up to this size a range is copied, which costs less than a `sendfile` call of its own.
@@ -29,18 +32,30 @@ const MEMORY_WAIT_MAX: Duration = Duration::from_millis(100);
 #[derive(Debug, PartialEq, Eq)]
 pub enum ReadError {
     OutOfRange,
-    /// The log was deleted, or the node is stopping.
+    /// The log was deleted or is being cut, or the node is stopping.
     Closed,
     /// The cause is in the broker's log.
     Storage,
 }
 
+/// Who reads, which decides how far and with whose memory.
+#[derive(Clone, Copy)]
+pub enum Reader {
+    /// Up to the high watermark.
+    Consumer,
+    /// Up to the end.
+    Follower,
+}
+
 /// One read's bounds.
 #[derive(Clone, Copy)]
-struct Wanted {
-    offset: Offset,
-    max_bytes: usize,
-    at_least_one: bool,
+pub(super) struct Wanted {
+    pub offset: Offset,
+    /// No batch that reaches this offset is read.
+    pub until: Offset,
+    pub max_bytes: usize,
+    pub at_least_one: bool,
+    memory: &'static Budget,
 }
 
 /// An open segment. It is borrowed from the log, so nothing may wait while it exists.
@@ -48,6 +63,9 @@ pub(super) struct Opened<'a> {
     pub file: &'a Arc<SegmentFile>,
     pub index: &'a SegmentIndex,
     pub written_bytes: u64,
+    /// Every batch that is written lies below this.
+    end_offset: Offset,
+    lease: &'a Lease,
 }
 
 /// A file that fails with `WouldBlock` rather than wait for the disk.
@@ -63,7 +81,7 @@ impl ReadAt for Cached<'_> {
 enum Attempt {
     Read(Option<Records>),
     /// The file, and the range of it in which to look.
-    OnDisk(Arc<SegmentFile>, u64, u64),
+    OnDisk(Arc<SegmentFile>, Range<u64>, Lease),
 }
 
 impl Log {
@@ -72,27 +90,36 @@ impl Log {
     /// With `at_least_one`, the first batch is given even if it is larger.
     pub async fn read(
         self: &Rc<Self>,
+        reader: Reader,
         offset: Offset,
         max_bytes: usize,
         at_least_one: bool,
     ) -> Result<Records, ReadError> {
-        let mut wanted = Wanted { offset, max_bytes, at_least_one };
+        let (until, memory) = match reader {
+            Reader::Consumer => (self.high_watermark(), self.storage.limits.replies),
+            Reader::Follower => (Offset(i64::MAX), self.storage.limits.for_peers),
+        };
+        let mut wanted = Wanted { offset, until, max_bytes, at_least_one, memory };
         loop {
             let (base_offset, next_base) = {
                 let mut state = self.state.borrow_mut();
+                if state.is_cutting {
+                    return Err(ReadError::Closed);
+                }
                 if !(state.start_offset..=state.end_offset).contains(&wanted.offset) {
                     return Err(ReadError::OutOfRange);
                 }
                 if self.dir.folder.io_mode == IoMode::Direct {
                     state.recent.follow();
                 }
-                if wanted.offset == state.end_offset || max_bytes == 0 && !at_least_one {
-                    return Ok(Records::default());
+                let end_offset = until.min(state.end_offset);
+                if wanted.offset >= end_offset || max_bytes == 0 && !at_least_one {
+                    return Ok(Records { has_more: wanted.offset < end_offset, ..Records::default() });
                 }
                 let place = state.place_of(wanted.offset);
                 let next_base = state.segments.get(place + 1).map(|segment| segment.base_offset);
-                let next_base = next_base.filter(|base| *base < state.end_offset);
-                if let Some(records) = state.recent.read(wanted.offset, max_bytes, at_least_one) {
+                let next_base = next_base.filter(|base| *base < end_offset);
+                if let Some(records) = state.recent.read(wanted) {
                     return Ok(Records { is_backlog: next_base.is_some(), ..records });
                 }
                 (state.segments[place].base_offset, next_base)
@@ -100,7 +127,7 @@ impl Log {
             let found = match self.with_segment(base_offset, |segment| self.try_read(segment, wanted)).await? {
                 None => continue,
                 Some(Attempt::Read(found)) => found,
-                Some(Attempt::OnDisk(file, from, end)) => Box::pin(self.read_disk(file, from, end, wanted)).await?,
+                Some(Attempt::OnDisk(file, span, lease)) => Box::pin(self.read_disk(file, span, lease, wanted)).await?,
             };
             match (found, next_base) {
                 (Some(records), _) => {
@@ -122,14 +149,18 @@ impl Log {
     ) -> Result<Option<T>, ReadError> {
         loop {
             {
-                let mut state = self.state.borrow_mut();
-                if state.is_closed {
+                let state = &mut *self.state.borrow_mut();
+                if state.is_closed || state.is_cutting {
                     return Err(ReadError::Closed);
                 }
-                let Some(segment) = state.segment(base_offset) else { return Ok(None) };
+                let place = state.place_of(base_offset);
+                let (segment, end_offset, lease) = (&mut state.segments[place], state.end_offset, &state.lease);
+                if segment.base_offset != base_offset {
+                    return Ok(None);
+                }
                 segment.was_used = true;
                 if let (Some(file), Some(index)) = (&segment.file, &segment.index) {
-                    let looked = look(Opened { file, index, written_bytes: segment.written_bytes });
+                    let looked = look(Opened { file, index, written_bytes: segment.written_bytes, end_offset, lease });
                     return looked.map(Some).map_err(|error| self.report(&error));
                 }
             }
@@ -145,15 +176,26 @@ impl Log {
                 found => return found.map(Attempt::Read),
             }
         }
-        Ok(Attempt::OnDisk(segment.file.clone(), from, segment.written_bytes))
+        Ok(Attempt::OnDisk(segment.file.clone(), from..segment.written_bytes, segment.lease.clone()))
     }
 
     fn read_cached(&self, segment: &Opened<'_>, from: u64, wanted: Wanted) -> io::Result<Option<Records>> {
-        let Opened { file, index, written_bytes } = *segment;
+        let Opened { file, index, mut written_bytes, end_offset, lease } = *segment;
         let source = Cached(file, written_bytes);
         let Some((position, first)) = scan::find_offset(&source, from, written_bytes, wanted.offset)? else {
             return Ok(None);
         };
+        if first.last_offset() >= wanted.until {
+            return Ok(Some(Records::default()));
+        }
+        if wanted.until < end_offset.min(index.next_offset()) {
+            let near = index.position_for_offset(wanted.until).max(position);
+            // A consumer that is far behind stops short of the high watermark anyway.
+            if near <= position + wanted.max_bytes as u64 {
+                let beyond = scan::find_offset(&source, near, written_bytes, wanted.until)?;
+                written_bytes = beyond.map_or(written_bytes, |(position, _)| position);
+            }
+        }
         let first_batch_bytes = first.size_bytes();
         let limit = position + wanted.max_bytes as u64;
         let end = match first_batch_bytes > wanted.max_bytes {
@@ -163,7 +205,7 @@ impl Log {
             false => scan::last_boundary(&source, index.position_at_or_before(limit).max(position), limit)?,
         };
         let size_bytes = (end - position) as usize;
-        let memory = (size_bytes <= COPY_MAX_BYTES).then(|| self.storage.limits.replies.try_reserve_spare(size_bytes));
+        let memory = (size_bytes <= COPY_MAX_BYTES).then(|| wanted.memory.try_reserve_spare(size_bytes));
         let piece = match memory.flatten() {
             Some(permit) => {
                 let mut copy = vec![0; size_bytes];
@@ -171,7 +213,7 @@ impl Log {
                 Piece::Memory(Permit::attach(permit, copy))
             }
             None if self.may_lend_file() && file::is_cached(&**file, position, size_bytes as u64) => {
-                Piece::File { file: file.clone(), position, size_bytes }
+                Piece::File { file: file.clone(), lease: lease.clone(), position, size_bytes }
             }
             None => return Err(io::ErrorKind::WouldBlock.into()),
         };
@@ -186,8 +228,8 @@ impl Log {
     async fn read_disk(
         &self,
         file: Arc<SegmentFile>,
-        from: u64,
-        end: u64,
+        Range { start: from, end }: Range<u64>,
+        lease: Lease,
         wanted: Wanted,
     ) -> Result<Option<Records>, ReadError> {
         let nothing_yet = Records { has_more: true, ..Records::default() };
@@ -200,16 +242,27 @@ impl Log {
                 let Some((position, first)) = scan::find_offset(&*file, from, end, wanted.offset)? else {
                     return Ok(None);
                 };
-                let bytes = scan::read_batches(&file, position, end, wanted.offset, size_bytes, false)?;
-                Ok(Some((first.size_bytes(), position + (bytes.len() as u64) < end, bytes)))
+                let mut bytes = scan::read_batches(&file, position, end, wanted.offset, size_bytes, false)?;
+                let mut has_more = position + (bytes.len() as u64) < end && first.last_offset() < wanted.until;
+                let visible = record::batches(&bytes).flatten().take_while(|it| it.header.last_offset() < wanted.until);
+                let visible_bytes = visible.map(|batch| batch.bytes.len()).sum();
+                has_more &= visible_bytes == bytes.len();
+                bytes.truncate(visible_bytes);
+                Ok(Some((first.size_bytes(), has_more, bytes)))
             };
             let found: io::Result<_> = self.disk.reads.run(read).await;
+            if lease.is_revoked() {
+                return Err(ReadError::Closed);
+            }
             let Some((first_batch_bytes, has_more, bytes)) = found.map_err(|error| self.report(&error))? else {
                 return Ok(None);
             };
             if !bytes.is_empty() {
                 let pieces = smallvec![Piece::Memory(Permit::attach(permit, bytes))];
                 return Ok(Some(Records { pieces, first_batch_bytes, has_more, is_backlog: false }));
+            }
+            if !has_more {
+                return Ok(Some(Records::default()));
             }
             if first_batch_bytes > wanted.max_bytes && !wanted.at_least_one {
                 return Ok(Some(nothing_yet));
@@ -221,7 +274,7 @@ impl Log {
     /// The fetch's other partitions may hold the very memory that this needs. So only a fetch that has nothing
     /// yet waits, and not for long.
     async fn reserve_for_read(&self, size_bytes: usize, wanted: Wanted) -> Option<Permit> {
-        let replies = self.storage.limits.replies;
+        let replies = wanted.memory;
         if !wanted.at_least_one {
             return replies.try_reserve(size_bytes);
         }

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::Queued;
+use super::read::Wanted;
 use super::write::Run;
 use crate::log::{Piece, Records};
 use crate::record::batches;
@@ -56,14 +57,14 @@ impl Recent {
         }
     }
 
-    /// The batches from `offset` on, if they are here.
-    pub fn read(&self, offset: Offset, max_bytes: usize, at_least_one: bool) -> Option<Records> {
+    /// The batches that are `wanted`, if they are here.
+    pub fn read(&self, Wanted { offset, until, max_bytes, at_least_one, .. }: Wanted) -> Option<Records> {
         let first = self.writes.partition_point(|(base_offset, _)| *base_offset <= offset).checked_sub(1)?;
         let mut records = Records::default();
         let mut size_bytes = 0;
-        for (_, write) in self.writes.range(first..) {
+        for (_, write) in self.writes.range(first..).take_while(|(base_offset, _)| *base_offset < until) {
             let mut wanted = 0..0;
-            for batch in batches(write).map_while(Result::ok) {
+            for batch in batches(write).map_while(Result::ok).take_while(|batch| batch.header.last_offset() < until) {
                 let batch_bytes = batch.bytes.len();
                 if batch.header.last_offset() < offset {
                     wanted = wanted.end + batch_bytes..wanted.end + batch_bytes;

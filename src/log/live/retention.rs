@@ -7,7 +7,7 @@ use crate::log::storage::with_descriptors;
 use crate::types::Offset;
 
 impl Log {
-    /// Hides the records below `offset`, which is at most the end, and gives the start that results.
+    /// Hides the records below `offset`, which is at most the high watermark, and gives the start that results.
     pub fn advance_start(&self, offset: Offset) -> Offset {
         let mut state = self.state.borrow_mut();
         if offset > state.start_offset {
@@ -22,7 +22,8 @@ impl Log {
             let mut state = self.state.borrow_mut();
             let expired = state.expired_segments(now_wall_ms);
             // Removing the inputs of a running pass would waste it. The pass applies retention when it ends.
-            if expired == 0 || state.compaction.is_running() || state.is_closed || self.is_offline() {
+            if expired == 0 || state.compaction.is_running() || state.is_closed || state.is_cutting || self.is_offline()
+            {
                 return Ok(());
             }
             // A log always keeps a segment, or its offsets would start again.
@@ -36,7 +37,7 @@ impl Log {
         self.writer_moved.until(|| has_left_them() || self.is_offline()).await;
         // Their seals come first, and store the producers that the deleted batches would have told of.
         let _turn = self.upkeep.take().await;
-        if self.state.borrow().is_closed || !has_left_them() {
+        if self.state.borrow().is_closed || !has_left_them() || kept_base > self.high_watermark() {
             return Err(Unavailable);
         }
         self.advance_start(kept_base);
@@ -62,7 +63,7 @@ impl State {
         let mut remaining_bytes: u64 = self.segments.iter().map(|segment| segment.written_bytes).sum();
         let ends = self.segments.iter().skip(1).map(|next| Some(next.base_offset)).chain([None]);
         let expired = self.segments.iter().zip(ends).take_while(|(segment, next_base)| {
-            let is_complete = next_base.unwrap_or(self.next_offset) <= self.end_offset;
+            let is_complete = next_base.unwrap_or(self.next_offset) <= self.high_watermark;
             let is_empty_and_active = next_base.is_none() && segment.written_bytes == 0;
             let newest_ms = if segment.max_timestamp >= 0 { segment.max_timestamp } else { segment.modified_ms };
             remaining_bytes -= segment.written_bytes;

@@ -48,9 +48,13 @@ impl Log {
 
     /// Makes everything below `end_offset` durable. `file` is the segment being written.
     pub(super) async fn sync(&self, end_offset: Offset, file: Arc<SegmentFile>) -> Result<(), Unavailable> {
-        let base_offset = self.state.borrow().writing_base;
+        let (base_offset, lease) = (self.state.borrow().writing_base, self.state.borrow().lease.clone());
         // The seals of all earlier segments are ahead in the line.
         let _turn = self.upkeep.take().await;
+        // After a cut, these offsets are those of other batches.
+        if lease.is_revoked() {
+            return Ok(());
+        }
         let unnamed = (self.state.borrow().named_base < Some(base_offset)).then(|| self.dir.clone());
         let work = move || file.sync().and_then(|()| unnamed.map_or(Ok(()), |dir| with_descriptors(|| dir.sync())));
         self.keep_up("syncing", work).await?;
@@ -87,7 +91,7 @@ impl Log {
         loop {
             let (base_offset, end_offset, file) = {
                 let mut state = self.state.borrow_mut();
-                if state.is_closed || state.end_offset <= state.recovery_point {
+                if state.is_closed || state.is_cutting || state.end_offset <= state.recovery_point {
                     return Ok(());
                 }
                 (state.writing_base, state.end_offset, state.writing().use_file())
@@ -111,14 +115,15 @@ impl Log {
             (state.active().index.clone()?, Snapshot::new(state.next_offset, &state.producers, &state.epochs))
         };
         self.store_index(index, snapshot, false).await.ok()?;
-        Some(CheckpointEntry { recovery_point: entry.high_watermark, ..entry })
+        Some(CheckpointEntry { recovery_point: self.end_offset(), ..entry })
     }
 
-    /// Removes the log's folder, once nothing is at work in it.
-    pub async fn delete(self: Rc<Self>) {
+    /// Removes the log's folder, once nothing is at work in it. If it had one, `release_name` must follow.
+    pub async fn delete(self: &Rc<Self>) -> bool {
         self.finish_writing().await;
         let _turns = (self.upkeep.take().await, self.loading.take().await);
-        if self.state.borrow().has_folder {
+        let has_folder = self.state.borrow().has_folder;
+        if has_folder {
             let files: Vec<_> = {
                 let mut state = self.state.borrow_mut();
                 state.direct.close_file();
@@ -128,8 +133,13 @@ impl Log {
             // The last close of an unlinked file frees its blocks, which is too slow for a shard.
             let work = move || with_descriptors(|| dir.delete()).map(|()| drop(files));
             let _ = self.keep_up("deleting", work).await;
-            self.storage.release_name(&self.dir);
         }
+        has_folder
+    }
+
+    /// Lets a later life of the partition create its folder.
+    pub fn release_name(&self) {
+        self.storage.release_name(&self.dir);
     }
 
     async fn finish_writing(self: &Rc<Self>) {
@@ -153,6 +163,8 @@ impl Log {
 
     fn advance_recovery_point(&self, offset: Offset) {
         let mut state = self.state.borrow_mut();
-        state.recovery_point = state.recovery_point.max(offset);
+        if !state.is_cutting {
+            state.recovery_point = state.recovery_point.max(offset);
+        }
     }
 }

@@ -82,6 +82,19 @@ pub enum ProposalOutcome {
     Unknown,
 }
 
+impl ProposalOutcome {
+    /// Reads the controller's error, if there was one.
+    pub fn after(error: Option<ResponseError>) -> Self {
+        use ResponseError::{FencedLeaderEpoch, InvalidUpdateVersion, RequestTimedOut};
+        match error {
+            None => Self::Accepted,
+            // The newer state that the last two speak of may be the work of this very proposal, if it was sent twice.
+            Some(RequestTimedOut | InvalidUpdateVersion | FencedLeaderEpoch) => Self::Unknown,
+            Some(_) => Self::Refused,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Leader {
     settings: LeaderSettings,
@@ -154,6 +167,10 @@ impl Leader {
             return Err(ResponseError::OffsetNotAvailable);
         }
         Ok(self.high_watermark)
+    }
+
+    pub fn has_follower(&self, replica: NodeId) -> bool {
+        self.followers.iter().any(|follower| follower.node == replica)
     }
 
     pub fn is_in_sync(&self, replica: NodeId) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! - One append is under way at a time. What gathers meanwhile shares the next one.
 //! - A reply leaves only when every record made before it is committed, so no client sees what a crash could undo.
+//! - A new coordinator serves only once all of its log is committed, so it knows every acknowledged commit.
 //! - After a failed append the coordinator knows more than its log. It is dropped, and loaded again.
 
 use std::cell::{Cell, RefCell};
@@ -19,7 +20,7 @@ use super::outbox::Outbox;
 use crate::group::{Caller, Coordinator, Effects, OFFSETS_TOPIC, Request, Step, Token};
 use crate::protocol::ApiError;
 use crate::runtime::{self, Notify, oneshot};
-use crate::shard::{Append, Partition, Shard};
+use crate::shard::{Acks, Append, Partition, Shard};
 
 /// The pause before loading again after a failure. It doubles while loads fail.
 const RETRY_MIN: Duration = Duration::from_secs(1);
@@ -66,17 +67,23 @@ impl Host {
         runtime::run_now(self.run());
     }
 
-    pub fn close(&self) {
-        self.is_closed.set(true);
-        self.outbox_filled.wake_all();
+    /// Says whether the host goes on.
+    pub fn close_unless_leader(&self) -> bool {
+        if !self.partition.is_leader() {
+            self.is_closed.set(true);
+            self.outbox_filled.wake_all();
+            self.partition.moved.wake_all();
+        }
+        !self.is_closed.get()
     }
 
     pub fn handle(&self, caller: &Caller, request: Request, asker: oneshot::Sender<Reply>) {
         if self.running.borrow().is_none() {
             return asker.send(Err(self.refusal.get().into()));
         }
-        // Refusing commits here spares their groups the reload that a failed append would cost.
-        if matches!(request, Request::Commit(_)) && self.partition.log.is_disk_full() {
+        // Refusing commits here spares their groups the reload that a failed append would cost, or a vain wait.
+        let lacks_replicas = || self.partition.leader().is_ok_and(|leader| leader.admit_acks_all().is_err());
+        if matches!(request, Request::Commit(_)) && (self.partition.log.is_disk_full() || lacks_replicas()) {
             return asker.send(Err(ResponseError::CoordinatorNotAvailable.into()));
         }
         self.step(|coordinator, askers, step| coordinator.handle(step, Token(askers.insert(asker)), caller, request));
@@ -93,7 +100,11 @@ impl Host {
         let mut pause = RETRY_MIN;
         while !self.is_closed.get() {
             self.refusal.set(ResponseError::CoordinatorLoadInProgress);
+            if !self.until_committed().await {
+                return self.refusal.set(ResponseError::CoordinatorNotAvailable);
+            }
             let failure = match load(self.shard, &self.partition).await {
+                _ if self.is_closed.get() => return,
                 Ok(coordinator) => {
                     pause = RETRY_MIN;
                     self.serve(coordinator).await.err().map(|error| {
@@ -129,11 +140,11 @@ impl Host {
     }
 
     async fn keep_appending(&self) -> Result<(), ApiError> {
-        let partition = self.partition.log.dir.id;
+        let partition = self.partition.id();
+        let commit_timeout = Duration::from_millis(self.shard.node.config.groups.offsets_commit_timeout_ms);
         loop {
-            self.outbox_filled
-                .until(|| self.is_closed.get() || self.with(|running| running.outbox.has_records()))
-                .await;
+            let has_work = || self.with(|running| running.is_appending || running.outbox.has_records());
+            self.outbox_filled.until(|| self.is_closed.get() || has_work()).await;
             if self.is_closed.get() {
                 return Ok(());
             }
@@ -142,14 +153,37 @@ impl Host {
                 let appends = running.outbox.take_batches().map(|batch| ((), Append { partition, batch })).collect();
                 (appends, mem::take(&mut running.outbox.replies))
             });
-            let outcomes = self.shard.append_on(self.shard.id, appends).await.expect("every append is answered");
+            let (sender, outcomes) = oneshot::channel();
+            self.shard.append_all(Acks::Leader, appends, sender);
+            let outcomes = outcomes.await.expect("every append is answered");
             outcomes.into_iter().try_for_each(|((), outcome)| outcome.appended.map(drop))?;
-            replies.into_iter().for_each(|(asker, reply)| asker.send(reply));
-            self.with(|running| {
-                running.is_appending = false;
-                running.release_if_committed();
-            });
+            let is_committed = runtime::timeout(commit_timeout, self.until_committed()).await;
+            if is_committed == Some(false) {
+                return Err(self.partition.log.offline_error());
+            }
+            if is_committed.is_some() {
+                replies.into_iter().for_each(|(asker, reply)| asker.send(reply));
+                self.with(|running| {
+                    running.is_appending = false;
+                    running.release_if_committed();
+                });
+            } else {
+                // The records stay in the log, as the coordinator has them, and later replies wait for them too.
+                self.complain(format_args!("{} was not replicated within offsets.commit.timeout.ms", self.partition));
+                let waiting = self.with(|running| mem::take(&mut running.outbox.replies));
+                for (asker, _) in replies.into_iter().chain(waiting) {
+                    asker.send(Err(ResponseError::CoordinatorNotAvailable.into()));
+                }
+            }
         }
+    }
+
+    /// Waits until the high watermark has passed all that was appended. Gives false if the host or its log ends first.
+    async fn until_committed(&self) -> bool {
+        let Partition { log, moved, .. } = &*self.partition;
+        let is_committed = || log.high_watermark() == log.next_offset();
+        moved.until(|| self.is_closed.get() || is_committed() || log.is_offline()).await;
+        is_committed() && !self.is_closed.get()
     }
 
     async fn keep_time(self: Rc<Self>) {

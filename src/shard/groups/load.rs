@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::group::{Coordinator, Malformed, Record};
-use crate::log::ReadError;
+use crate::log::{ReadError, Reader};
 use crate::record::{self, Batch, FormatError};
 use crate::runtime;
 use crate::shard::{Partition, Shard};
@@ -23,12 +23,14 @@ pub enum LoadError {
     Record(Offset),
 }
 
-/// Nothing may be appended meanwhile. A damaged log is refused: skipping a part could rewind consumers unnoticed.
+/// All of the log must be committed, and nothing appended meanwhile. A
+/// damaged log is refused: skipping a part could rewind consumers unnoticed.
 pub async fn load(shard: &Shard, partition: &Partition) -> Result<Coordinator, LoadError> {
     let mut coordinator = Coordinator::new(shard.node.config.groups.clone(), fastrand::u64(..));
     let mut next = partition.log.start_offset();
     while next < partition.high_watermark() {
-        let slice = partition.log.read(next, SLICE_BYTES, true).await.map_err(LoadError::Log)?.to_vec()?;
+        let slice =
+            partition.log.read(Reader::Consumer, next, SLICE_BYTES, true).await.map_err(LoadError::Log)?.to_vec()?;
         if slice.is_empty() {
             break;
         }

@@ -1,4 +1,4 @@
-//! The group coordinators of a shard: one for each partition of `__consumer_offsets` that it owns.
+//! The group coordinators of a shard: one for each partition of `__consumer_offsets` that it leads.
 
 mod host;
 mod load;
@@ -46,11 +46,13 @@ impl Shard {
         async { receiver.await.unwrap_or_else(|| Err(ResponseError::NotCoordinator.into())) }
     }
 
-    /// Starts a coordinator for each offsets partition that has none. Their logs must have been restored.
-    pub(super) fn start_coordinators(&self) {
-        let Some(topic) = self.view().image.topic(OFFSETS_TOPIC).cloned() else { return };
+    /// Starts a coordinator for each offsets partition that this shard leads, and closes the others.
+    pub(super) fn match_coordinators(&self) {
+        self.groups.hosts.borrow_mut().retain(|_, host| host.close_unless_leader());
+        let Some(topic) = self.known_view().image.topic(OFFSETS_TOPIC).cloned() else { return };
         for id in (0..topic.partitions.len() as i32).map(|index| PartitionId { topic: topic.id, index }) {
             if let Ok(partition) = self.partition(id)
+                && partition.is_leader()
                 && !self.groups.hosts.borrow().contains_key(&id)
             {
                 let host = Host::new(Self::current(), partition);
@@ -63,20 +65,13 @@ impl Shard {
     /// Tells the coordinators of a change to the topics, once the shard's partitions have followed it.
     pub(super) fn update_coordinators(&self, update: &Update) {
         let delta = &update.delta;
-        if delta.changed.is_empty() && delta.deleted.is_empty() {
-            return;
+        if !delta.changed.is_empty() || !delta.deleted.is_empty() {
+            self.groups.hosts.borrow().values().for_each(|host| host.on_topics_changed(!delta.deleted.is_empty()));
         }
-        self.groups.hosts.borrow_mut().retain(|id, host| {
-            let is_kept = self.partition(*id).is_ok();
-            if is_kept {
-                host.on_topics_changed(!delta.deleted.is_empty())
-            } else {
-                host.close()
-            }
-            is_kept
-        });
-        if update.view.image.topic(OFFSETS_TOPIC).is_some_and(|topic| delta.changed.contains(&topic.id)) {
-            self.start_coordinators();
+        let mut touched = delta.changed.iter().chain(delta.partitions.iter().map(|(id, _)| id));
+        let offsets = update.view.image.topic(OFFSETS_TOPIC);
+        if !delta.deleted.is_empty() || offsets.is_some_and(|topic| touched.any(|id| *id == topic.id)) {
+            self.match_coordinators();
         }
     }
 }

@@ -2,12 +2,20 @@
 //!
 //! Nothing here holds a task, a lane slot or a payload. The deadline of a fetch is kept by its connection.
 
+mod feed;
+
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
+pub use feed::{Feed, Watchers};
+
 use crate::types::Offset;
+
+/// Beyond this many, a partition's uncommitted writes are counted together.
+const UNCOMMITTED_WRITES_MAX: usize = 256;
 
 /// A fetch that waits for `fetch.min.bytes`. Every shard that owns one of its partitions credits it.
 pub struct FetchWait {
@@ -69,7 +77,35 @@ impl ParkedFetches {
     }
 }
 
-/// The produces that wait for one partition's high watermark, in the order of the offsets that they need.
+/// The sizes of the writes above one partition's high watermark. Parked fetches count them as it passes.
+#[derive(Default)]
+pub struct Uncommitted(VecDeque<(Offset, usize)>);
+
+impl Uncommitted {
+    pub fn on_written(&mut self, end_offset: Offset, size_bytes: usize) {
+        let merged = (self.0.len() == UNCOMMITTED_WRITES_MAX).then(|| self.0.pop_back()).flatten();
+        self.0.push_back((end_offset, size_bytes + merged.map_or(0, |(_, merged_bytes)| merged_bytes)));
+    }
+
+    /// About how many bytes lie in `passed`, which is not empty. What was written before a restart is not known.
+    pub fn on_committed(&mut self, mut passed: Range<Offset>) -> Option<usize> {
+        let mut passed_bytes = 0;
+        while !passed.is_empty() {
+            let (end_offset, size_bytes) = self.0.front_mut()?;
+            if *end_offset > passed.end {
+                let share = (passed.end - passed.start) as f64 / (*end_offset - passed.start) as f64;
+                let share_bytes = (*size_bytes as f64 * share) as usize;
+                *size_bytes -= share_bytes;
+                return Some((passed_bytes + share_bytes).max(1));
+            }
+            (passed.start, passed_bytes) = (*end_offset, passed_bytes + *size_bytes);
+            self.0.pop_front();
+        }
+        Some(passed_bytes)
+    }
+}
+
+/// The produces that wait for one partition's end or high watermark, in the order of the offsets that they need.
 pub struct ParkedProduces<T> {
     waiting: VecDeque<(Offset, T)>,
 }
@@ -89,6 +125,15 @@ impl<T> ParkedProduces<T> {
 
     pub fn pop_satisfied(&mut self, high_watermark: Offset) -> Option<T> {
         self.waiting.pop_front_if(|(needed, _)| *needed <= high_watermark).map(|(_, produce)| produce)
+    }
+
+    /// Drops those that need no more than `end_offset` and that `is_over`.
+    pub fn drop_if(&mut self, end_offset: Offset, is_over: impl Fn(&T) -> bool) {
+        self.waiting.retain(|(needed, produce)| *needed > end_offset || !is_over(produce));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.waiting.iter().map(|(_, produce)| produce)
     }
 
     pub fn pop_any(&mut self) -> Option<T> {
@@ -130,6 +175,15 @@ mod tests {
             wait.cancel();
         }
         assert!(parked.waits.len() <= 4);
+    }
+
+    #[test]
+    fn written_bytes_count_once_as_the_watermark_passes_them() {
+        let mut uncommitted = Uncommitted::default();
+        assert_eq!(uncommitted.on_committed(Offset(0)..Offset(10)), None);
+        (2..1000).for_each(|write| uncommitted.on_written(Offset(10 * write), 100));
+        assert_eq!(uncommitted.on_committed(Offset(10)..Offset(25)), Some(150));
+        assert_eq!(uncommitted.on_committed(Offset(25)..Offset(9990)), Some(99_650));
     }
 
     #[test]

@@ -1,0 +1,121 @@
+//! Cuts a partition's files, on a helper thread.
+//!
+//! - What describes the removed batches is durably gone before they are, and segments go newest first. So a crash
+//!   at any step leaves a prefix of the log.
+//! - The cut itself is not synced, which would hold up a failover for all that the segment has in the page cache.
+//!   It lies past the recovery point, where everything is verified after a crash.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::directory::Directory;
+use super::file::SegmentFile;
+use super::index::SegmentIndex;
+use super::names::FileKind;
+use super::partition_dir::{Listing, PartitionDir, remove_indexes, remove_segment};
+use super::scan;
+use super::snapshot::Snapshot;
+use crate::config::IoMode;
+use crate::replica::producers::Producers;
+use crate::types::Offset;
+
+/// The removal of every batch that reaches `offset`.
+pub(super) struct Job {
+    pub dir: PartitionDir,
+    pub offset: Offset,
+    /// Oldest first. The last is the one that holds `offset`, and becomes the active one.
+    pub segments: Vec<Kept>,
+    /// That of the last of `segments`, if it is in memory.
+    pub index: Option<Arc<SegmentIndex>>,
+    pub interval_bytes: u64,
+    /// The producers as of `offset`. Without them, the log is replayed from the last snapshot.
+    pub producers: Option<Producers>,
+    pub now_wall_ms: i64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Kept {
+    pub base_offset: Offset,
+    pub size_bytes: u64,
+}
+
+pub(super) struct Truncated {
+    pub index: SegmentIndex,
+    /// In direct mode, the segment's last partial block.
+    pub tail: Bytes,
+    pub producers: Producers,
+}
+
+impl Job {
+    pub fn run(&self) -> io::Result<Truncated> {
+        let &Kept { base_offset, size_bytes } = self.segments.last().expect("a log keeps a segment");
+        let (directory, file) = (self.dir.open()?, SegmentFile::open(&self.dir, base_offset)?);
+        let mut index = match &self.index {
+            Some(index) => SegmentIndex::clone(index),
+            None => SegmentIndex::load(&self.dir, base_offset, &file, size_bytes, self.interval_bytes)?,
+        };
+        index.rewind_before(self.offset);
+        scan::visit_below(&file, index.size_bytes(), size_bytes, self.offset, |header| {
+            index.observe(header, self.interval_bytes);
+        })?;
+        let (folder, kept_bytes) = (&self.dir.folder, index.size_bytes());
+        let tail_bytes = if folder.io_mode == IoMode::Direct { kept_bytes as usize % folder.block_bytes } else { 0 };
+        let tail = file.read_at(kept_bytes - tail_bytes as u64, tail_bytes)?;
+
+        let listing = Listing::read(&directory)?;
+        let producers = match &self.producers {
+            Some(producers) => producers.clone(),
+            None => self.replay(&directory, &listing, index.next_offset())?,
+        };
+        remove_after(&directory, &listing, Some((base_offset, index.next_offset())))?;
+        file.cut(kept_bytes)?;
+        Ok(Truncated { index, tail, producers })
+    }
+
+    fn replay(&self, directory: &Directory, listing: &Listing, end_offset: Offset) -> io::Result<Producers> {
+        let (mut from, mut producers) = (Offset(0), Producers::default());
+        for &offset in listing.snapshots.iter().rev().filter(|offset| **offset <= end_offset) {
+            if let Some((stored, _)) = Snapshot::load(directory, offset)? {
+                (from, producers) = (offset, stored);
+                break;
+            }
+        }
+        let first = self.segments.partition_point(|segment| segment.base_offset <= from).saturating_sub(1);
+        for segment in &self.segments[first..] {
+            let file = SegmentFile::open(&self.dir, segment.base_offset)?;
+            let written_ms = file.status()?.modified_ms.min(self.now_wall_ms);
+            scan::visit_below(&file, 0, segment.size_bytes, end_offset, |header| {
+                if header.base_offset() >= from {
+                    producers.record(header, header.base_offset(), written_ms);
+                }
+            })?;
+        }
+        Ok(producers)
+    }
+}
+
+/// Removes every segment, and all that describes them.
+pub(super) fn empty(dir: &PartitionDir) -> io::Result<()> {
+    let directory = dir.open()?;
+    remove_after(&directory, &Listing::read(&directory)?, None)
+}
+
+/// `kept` has the base and the end of the last segment that stays, if one does.
+fn remove_after(directory: &Directory, listing: &Listing, kept: Option<(Offset, Offset)>) -> io::Result<()> {
+    let (base_offset, end_offset) = kept.unzip();
+    let snapshots = listing.snapshots.iter().filter(|offset| Some(**offset) > end_offset);
+    let marks = listing.cleaned.iter().filter(|offset| Some(**offset) > base_offset);
+    let names = snapshots.map(|it| FileKind::Snapshot.name(*it)).chain(marks.map(|it| FileKind::Cleaned.name(*it)));
+    let names: Vec<_> = names.collect();
+    let indexed: Vec<_> = listing.indexed.iter().filter(|offset| Some(**offset) >= base_offset).collect();
+    if !names.is_empty() || !indexed.is_empty() {
+        names.iter().try_for_each(|name| directory.remove(name).map(drop))?;
+        indexed.into_iter().try_for_each(|offset| remove_indexes(directory, *offset))?;
+        directory.sync()?;
+    }
+    let later: Vec<_> = listing.segments.iter().rev().filter(|offset| Some(**offset) > base_offset).collect();
+    later.iter().try_for_each(|offset| remove_segment(directory, **offset))?;
+    if later.is_empty() { Ok(()) } else { directory.sync() }
+}

@@ -1,0 +1,36 @@
+//! A shard's connections to other brokers, over the inter-broker listener.
+//!
+//! - Nothing here blocks the shard: names are resolved on helper threads, and sockets wait on the ring.
+//! - Every exchange has a deadline, and every reply a size limit.
+//! - Replies are read field by field with a [`Reader`], which allocates nothing on a peer's word.
+
+mod connection;
+pub mod fetch;
+mod reader;
+
+use std::io;
+
+pub use connection::Connection;
+pub use reader::Reader;
+
+/// The start of the client id by which a broker knows a peer. The peer's node id follows.
+pub const CLIENT_ID_PREFIX: &str = "ringway-peer-";
+
+/// Why an exchange failed. The connection is of no use afterwards.
+#[derive(Debug, thiserror::Error)]
+pub enum PeerError {
+    #[error("it is not registered with a listener named {0} (inter.broker.listener.name)")]
+    NoEndpoint(String),
+    #[error("cannot resolve {0}: {1}")]
+    Resolve(String, io::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it closed the connection")]
+    Closed,
+    #[error("it did not answer within {0}")]
+    TimedOut(&'static str),
+    #[error("its reply is malformed: {0}")]
+    Malformed(&'static str),
+    #[error("it refused the request: {0}")]
+    Refused(kafka_protocol::ResponseError),
+}

@@ -1,0 +1,136 @@
+//! Tells a follower's fetch session which of its partitions have changed, so that it need not look at the others.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use smallvec::SmallVec;
+
+use crate::types::{NodeId, PartitionId};
+
+/// The changes that one session has yet to look at. Every shard that owns one of its partitions adds to it.
+pub struct Feed {
+    /// Whether the session waits for more than one byte, so that every write counts.
+    counts_bytes: bool,
+    news: Mutex<News>,
+    wake: Box<dyn Fn() + Send + Sync>,
+}
+
+#[derive(Default)]
+struct News {
+    /// A partition is listed at most once between two reads of it.
+    partitions: Vec<PartitionId>,
+    size_bytes: usize,
+    /// Set while the session waits.
+    wanted_bytes: Option<usize>,
+}
+
+impl Feed {
+    pub fn new(min_bytes: usize, wake: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { counts_bytes: min_bytes > 1, news: Mutex::default(), wake: Box::new(wake) })
+    }
+
+    /// The partitions that changed since the last call.
+    pub fn take(&self) -> Vec<PartitionId> {
+        std::mem::take(&mut *self.news()).partitions
+    }
+
+    /// Whether the changes amount to `wanted_bytes`. If not, the session is woken once they do.
+    pub fn has(&self, wanted_bytes: usize) -> bool {
+        let mut news = self.news();
+        news.wanted_bytes = (news.size_bytes < wanted_bytes).then_some(wanted_bytes);
+        news.wanted_bytes.is_none()
+    }
+
+    fn add(&self, partition: Option<PartitionId>, added_bytes: usize) {
+        let mut news = self.news();
+        news.partitions.extend(partition);
+        let size_bytes = news.size_bytes.saturating_add(added_bytes);
+        news.size_bytes = size_bytes;
+        if news.wanted_bytes.take_if(|wanted_bytes| *wanted_bytes <= size_bytes).is_some() {
+            drop(news);
+            (self.wake)();
+        }
+    }
+
+    fn news(&self) -> MutexGuard<'_, News> {
+        self.news.lock().expect("a panic aborts")
+    }
+}
+
+/// The sessions that follow one partition: the latest of each replica.
+#[derive(Default)]
+pub struct Watchers(SmallVec<[Watcher; 2]>);
+
+struct Watcher {
+    replica: NodeId,
+    feed: Arc<Feed>,
+    /// What the feed was told since the session last read the partition.
+    told_bytes: Option<usize>,
+}
+
+impl Watchers {
+    /// Has `feed` told of whatever changes from now on.
+    pub fn watch(&mut self, replica: NodeId, feed: &Arc<Feed>) {
+        match self.0.iter_mut().find(|watcher| watcher.replica == replica) {
+            Some(watcher) if Arc::ptr_eq(&watcher.feed, feed) => watcher.told_bytes = None,
+            Some(watcher) => *watcher = Watcher { replica, feed: feed.clone(), told_bytes: None },
+            None => self.0.push(Watcher { replica, feed: feed.clone(), told_bytes: None }),
+        }
+    }
+
+    /// Reports a change that counts as `size_bytes`. One of no size goes along with the session's next reply.
+    pub fn tell(&mut self, partition: PartitionId, size_bytes: usize) {
+        for Watcher { feed, told_bytes, .. } in &mut self.0 {
+            if told_bytes.is_none_or(|told_bytes| size_bytes > 0 && (told_bytes == 0 || feed.counts_bytes)) {
+                feed.add(told_bytes.is_none().then_some(partition), size_bytes);
+                *told_bytes = Some(told_bytes.unwrap_or(0).saturating_add(size_bytes));
+            }
+        }
+    }
+
+    /// Has every session look again at once, and forgets them.
+    pub fn dismiss(&mut self, partition: PartitionId) {
+        self.tell(partition, usize::MAX);
+        self.0.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::SeqCst;
+
+    use super::*;
+    use crate::types::TopicId;
+
+    fn watched(min_bytes: usize) -> (Watchers, Arc<Feed>, Arc<AtomicUsize>, PartitionId) {
+        let (mut watchers, wakes) = (Watchers::default(), Arc::new(AtomicUsize::new(0)));
+        let counter = wakes.clone();
+        let feed = Feed::new(min_bytes, move || _ = counter.fetch_add(1, SeqCst));
+        watchers.watch(NodeId(2), &feed);
+        assert!(!feed.has(min_bytes));
+        (watchers, feed, wakes, PartitionId { topic: TopicId::random(), index: 0 })
+    }
+
+    #[test]
+    fn a_partition_is_listed_once_until_it_is_read_again() {
+        let (mut watchers, feed, wakes, partition) = watched(1);
+        watchers.tell(partition, 0);
+        assert_eq!(wakes.load(SeqCst), 0, "a new high watermark can wait");
+        watchers.tell(partition, 10);
+        assert_eq!((wakes.load(SeqCst), feed.take()), (1, vec![partition]));
+        watchers.tell(partition, 10);
+        assert_eq!(feed.take(), []);
+        watchers.watch(NodeId(2), &feed);
+        watchers.tell(partition, 10);
+        assert_eq!(feed.take(), [partition]);
+    }
+
+    #[test]
+    fn writes_add_up_to_the_minimum() {
+        let (mut watchers, feed, wakes, partition) = watched(25);
+        (0..2).for_each(|_| watchers.tell(partition, 10));
+        assert_eq!(wakes.load(SeqCst), 0);
+        watchers.tell(partition, 10);
+        assert!(wakes.load(SeqCst) == 1 && feed.has(25));
+    }
+}

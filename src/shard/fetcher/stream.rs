@@ -1,0 +1,206 @@
+//! One fetch session with one leader, for some of a shard's partitions.
+//!
+//! - A request names only the partitions that are due: those whose position is new, or was answered with
+//!   anything but a high watermark. The leader remembers the rest.
+//! - A position is sent only while all before it is written, because the leader takes it as proof of that.
+//! - A partition that falls due while a fetch waits at the leader ends that wait.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::future::pending;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::{FutureExt, future};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::copy::Next;
+use super::link::Link;
+use crate::log::Copies;
+use crate::peer::PeerError;
+use crate::peer::fetch::{Answer, Ask};
+use crate::replica::follower::{Backoff, FetchPosition};
+use crate::runtime::{self, Notify, lanes::ShardId};
+use crate::shard::throttles::Side;
+use crate::shard::{Partition, Shard};
+use crate::types::{NodeId, PartitionId};
+
+/// The most positions in one request. The others follow in the next.
+const ASKS_MAX: usize = 4096;
+/// How long a fetch is put off for the writes of the last reply, whose positions it should carry.
+const WRITES_WAIT_MAX: Duration = Duration::from_millis(20);
+
+pub struct Stream {
+    shard: &'static Shard,
+    pub(super) leader: NodeId,
+    link_host: ShardId,
+    members: RefCell<FxHashMap<PartitionId, Member>>,
+    /// In order, so that a topic's partitions go together.
+    due: RefCell<BTreeSet<PartitionId>>,
+    /// Those that fall due at some time, on the monotonic clock.
+    delayed: RefCell<BTreeSet<(u64, PartitionId)>>,
+    /// Those whose records from the last reply are still being written.
+    writing: RefCell<FxHashSet<PartitionId>>,
+    is_closed: Cell<bool>,
+    changed: Notify,
+}
+
+struct Member {
+    partition: Rc<Partition>,
+    /// The position that the leader holds, and will answer.
+    asked: Option<FetchPosition>,
+    backoff: Backoff,
+}
+
+impl Stream {
+    pub(super) fn start(shard: &'static Shard, leader: NodeId, link_host: ShardId) -> Rc<Self> {
+        let (members, due, delayed, writing, is_closed, changed) = Default::default();
+        let stream = Rc::new(Self { shard, leader, link_host, members, due, delayed, writing, is_closed, changed });
+        let this = stream.clone();
+        runtime::run_now(async move {
+            // The change of metadata that is being applied may bring more partitions.
+            future::yield_now().await;
+            this.changed.until(|| this.is_closed.get()).or(this.run()).await;
+        });
+        stream
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.members.borrow().len()
+    }
+
+    pub(super) fn add(&self, partition: &Rc<Partition>) {
+        let member = Member { partition: partition.clone(), asked: None, backoff: Backoff::default() };
+        self.members.borrow_mut().insert(partition.id(), member);
+        self.mark_due(partition.id());
+    }
+
+    pub(super) fn remove(&self, id: PartitionId) {
+        self.members.borrow_mut().remove(&id);
+        self.due.borrow_mut().remove(&id);
+    }
+
+    pub(super) fn close(&self) {
+        self.is_closed.set(true);
+        self.changed.wake_all();
+    }
+
+    /// Has the partition's position sent with the next fetch.
+    pub fn mark_due(&self, id: PartitionId) {
+        self.writing.borrow_mut().remove(&id);
+        self.due.borrow_mut().insert(id);
+        self.changed.wake_all();
+    }
+
+    async fn run(&self) {
+        let mut backoff = Backoff::default();
+        loop {
+            let Err(error) = self.converse(&mut backoff).await;
+            if backoff.is_fresh() {
+                let complaint = format_args!("cannot fetch from broker {}, and will keep trying: {error}", self.leader);
+                self.shard.fetchers.complain(complaint);
+            }
+            // A partition that joins shows that the leader is up again.
+            let (pause_ms, members) = (backoff.next_ms(self.backoff_max_ms()), self.len());
+            self.changed.until(|| self.len() > members).or(runtime::sleep(Duration::from_millis(pause_ms))).await;
+            for (id, member) in self.members.borrow_mut().iter_mut() {
+                member.asked = None;
+                self.due.borrow_mut().insert(*id);
+            }
+        }
+    }
+
+    /// Fetches over one connection, until that fails.
+    async fn converse(&self, backoff: &mut Backoff) -> Result<Infallible, PeerError> {
+        let (node, image) = (self.shard.node, self.shard.view().image.clone());
+        let listener = &node.config.replication.listener;
+        let endpoint = image.broker(self.leader).and_then(|broker| broker.endpoint(listener)).cloned();
+        drop(image);
+        let link = Link::open(self.shard, self.link_host, endpoint.ok_or(PeerError::NoEndpoint(listener.clone()))?);
+        loop {
+            let reply = link.fetch(self.take_asks());
+            let hurry = async {
+                self.until_due().await;
+                link.hurry();
+                pending().await
+            };
+            let answers = reply.or(hurry).await?;
+            *backoff = Backoff::default();
+            node.storage.page_cache_room().await;
+            for (answer, copies) in answers {
+                self.shard.catch_up();
+                self.take_answer(&answer, copies);
+                runtime::yield_if_needed().await;
+            }
+            if !self.writing.borrow().is_empty() {
+                runtime::timeout(WRITES_WAIT_MAX, self.changed.until(|| self.writing.borrow().is_empty())).await;
+                self.writing.borrow_mut().clear();
+            }
+        }
+    }
+
+    async fn until_due(&self) {
+        let due = self.changed.until(|| !self.due.borrow().is_empty());
+        let first_ms = self.delayed.borrow().first().map(|(due_ms, _)| *due_ms);
+        match first_ms.map(|due_ms| due_ms.saturating_sub(runtime::now().monotonic_ms)) {
+            Some(wait_ms) => due.or(runtime::sleep(Duration::from_millis(wait_ms))).await,
+            None => due.await,
+        }
+    }
+
+    fn take_asks(&self) -> Vec<Ask> {
+        let now_ms = runtime::now().monotonic_ms;
+        let (mut members, mut due) = (self.members.borrow_mut(), self.due.borrow_mut());
+        let mut delayed = self.delayed.borrow_mut();
+        while delayed.first().is_some_and(|(due_ms, _)| *due_ms <= now_ms) {
+            due.extend(delayed.pop_first().map(|(_, id)| id));
+        }
+        let mut asks = Vec::with_capacity(due.len().min(ASKS_MAX));
+        while let Some(id) = (asks.len() < ASKS_MAX).then(|| due.pop_first()).flatten() {
+            let Some(Member { partition, asked, .. }) = members.get_mut(&id) else { continue };
+            // One that is busy falls due again when it is done.
+            let Some(position) = partition.position() else { continue };
+            let max_bytes = self.shard.node.config.replication.fetch_max_bytes;
+            let throttle = partition.throttle(Side::Follower).filter(|_| !partition.is_in_isr.get());
+            match throttle.map_or(Ok(max_bytes), |throttle| throttle.allowance(max_bytes)) {
+                Ok(max_bytes) => {
+                    *asked = Some(position);
+                    asks.push(Ask { partition: id, position, max_bytes });
+                }
+                Err(wait_ms) => drop(delayed.insert((now_ms + wait_ms, id))),
+            }
+        }
+        asks
+    }
+
+    fn take_answer(&self, answer: &Answer, copies: Copies) {
+        let id = answer.partition;
+        let asked = |member: &mut Member| Some((member.partition.clone(), member.asked.take()?));
+        let Some((partition, asked)) = self.members.borrow_mut().get_mut(&id).and_then(asked) else { return };
+        let next = partition.copy(asked, answer.result, copies);
+
+        let mut members = self.members.borrow_mut();
+        let Some(member) = members.get_mut(&id) else { return };
+        match next {
+            Next::Wait => member.asked = Some(asked),
+            Next::Ask => self.mark_due(id),
+            Next::Write => drop(self.writing.borrow_mut().insert(id)),
+            Next::Cut => {}
+            Next::Retry(cause) => {
+                let (was_fresh, pause_ms) = (member.backoff.is_fresh(), member.backoff.next_ms(self.backoff_max_ms()));
+                self.delayed.borrow_mut().insert((runtime::now().monotonic_ms + pause_ms, id));
+                if let Some(cause) = cause.filter(|_| was_fresh) {
+                    let complaint = format_args!("cannot copy {partition} from broker {}: {cause}", self.leader);
+                    self.shard.fetchers.complain(complaint);
+                }
+                return;
+            }
+        }
+        member.backoff = Backoff::default();
+    }
+
+    fn backoff_max_ms(&self) -> u64 {
+        self.shard.node.config.replication.fetch_backoff_ms
+    }
+}
