@@ -1,4 +1,4 @@
-//! AlterConfigs: replaces all of a topic's overrides.
+//! AlterConfigs: replaces all overrides of a topic or a broker.
 
 use std::ops::RangeInclusive;
 

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
@@ -12,7 +13,8 @@ use crate::controller::{Command, Outcome};
 use crate::metadata::Image;
 use crate::peer::CLIENT_ID_PREFIX;
 use crate::protocol::ApiError;
-use crate::runtime::oneshot;
+use crate::quorum;
+use crate::runtime::{self, oneshot};
 use crate::shard::Shard;
 
 pub struct Context {
@@ -53,8 +55,24 @@ impl Context {
 
     /// Has the controller carry out `command`. The change is committed, and in `image`, when this returns.
     pub async fn submit(&self, command: Command) -> Result<Outcome, ApiError> {
+        self.ask_controller(quorum::Request::Change(command)).await
+    }
+
+    /// As [`submit`](Self::submit), for a request with a `timeout_ms`. That bounds only a wait for other nodes.
+    pub async fn submit_within(&self, command: Command, timeout_ms: i32) -> Result<Outcome, ApiError> {
+        let cluster = &self.config().cluster;
+        if cluster.is_alone(self.config().node_id) || timeout_ms <= 0 {
+            return self.submit(command).await;
+        }
+        let timeout = Duration::from_millis(timeout_ms.unsigned_abs().into());
+        let late =
+            || ApiError::new(ResponseError::RequestTimedOut, "The controllers did not commit the change in time.");
+        runtime::timeout(timeout, self.submit(command)).await.unwrap_or_else(|| Err(late()))
+    }
+
+    pub async fn ask_controller(&self, request: quorum::Request) -> Result<Outcome, ApiError> {
         let (sender, receiver) = oneshot::channel();
-        self.shard.node.quorum.submit(command, Box::new(|outcome| sender.send(outcome)));
+        self.shard.node.quorum.ask(request, Box::new(|outcome| sender.send(outcome)));
         receiver.await.unwrap_or_else(|| Err(ApiError::new(ResponseError::NotController, "The node is stopping.")))
     }
 }

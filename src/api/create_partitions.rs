@@ -17,12 +17,12 @@ pub async fn handle(context: &Context, request: CreatePartitionsRequest) -> Crea
     let command = |topics| Command::CreatePartitions { topics, validate_only };
 
     let mut response = CreatePartitionsResponse::default();
-    for (name, result) in admin::submit_topics(context, topics, command).await {
+    for (name, result) in admin::submit_topics(context, request.timeout_ms, topics, command).await {
         let (error_code, error_message) = admin::error_fields(&result);
         let answer = CreatePartitionsTopicResult::default().with_name(name.clone());
         response.results.push(answer.with_error_code(error_code).with_error_message(error_message));
         if let (Ok(topic), false) = (result, validate_only) {
-            tracing::info!("grew topic {} to {} partitions", topic.name, topic.partitions.len());
+            tracing::info!("grew topic {} to {} partitions", topic.name, topic.partition_count);
         }
     }
     response

@@ -1,4 +1,4 @@
-//! CreateTopics. The answer waits for the commit, so `timeout_ms`, which bounds a wait for other nodes, has no use.
+//! CreateTopics. The answer waits until this node has the new topics.
 
 use std::ops::RangeInclusive;
 
@@ -10,8 +10,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::{Context, admin};
 use crate::config::ConfigEntry;
-use crate::controller::{Command, NewTopic};
-use crate::metadata::Topic;
+use crate::controller::{Command, NewTopic, TopicSummary};
 
 pub const VERSIONS: RangeInclusive<i16> = 2..=7;
 
@@ -20,7 +19,7 @@ const FIRST_VERSION_WITH_SETTINGS: i16 = 5;
 pub async fn handle(context: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let validate_only = request.validate_only;
     let topics = request.topics.iter().map(|topic| (&topic.name, Ok(new_topic(topic))));
-    let results = admin::submit_topics(context, topics, |topics| Command::CreateTopics { topics, validate_only }).await;
+    let results = admin::submit_topics(context, request.timeout_ms, topics, |topics| Command::CreateTopics { topics, validate_only }).await;
 
     let mut response = CreateTopicsResponse::default();
     let mut room_bytes = admin::settings_room_bytes(context);
@@ -49,14 +48,14 @@ fn new_topic(topic: &CreatableTopic) -> NewTopic {
     }
 }
 
-fn describe(context: &Context, topic: &Topic, room_bytes: &mut usize) -> CreatableTopicResult {
+fn describe(context: &Context, topic: &TopicSummary, room_bytes: &mut usize) -> CreatableTopicResult {
     if context.version < FIRST_VERSION_WITH_SETTINGS {
         return CreatableTopicResult::default();
     }
     let answer = CreatableTopicResult::default()
         .with_topic_id(topic.id.0)
-        .with_num_partitions(topic.partitions.len() as i32)
-        .with_replication_factor(topic.partitions[0].replicas.len() as i16);
+        .with_num_partitions(topic.partition_count as i32)
+        .with_replication_factor(topic.replication_factor as i16);
     if *room_bytes == 0 {
         // The topic exists all the same. Only a client that asks for its settings sees this code.
         return answer.with_topic_config_error_code(ResponseError::PolicyViolation.code());

@@ -26,11 +26,11 @@ pub async fn handle(context: &Context, request: DeleteTopicsRequest) -> DeleteTo
     });
 
     let mut response = DeleteTopicsResponse::default();
-    for ((name, id), result) in admin::submit_topics(context, topics, Command::DeleteTopics).await {
+    for ((name, id), result) in admin::submit_topics(context, request.timeout_ms, topics, Command::DeleteTopics).await {
         let (error_code, error_message) = admin::error_fields(&result);
         let (name, id) = result.map_or((name, id), |topic| {
             tracing::info!("deleted topic {}", topic.name);
-            (Some(admin::name_of(&topic)), topic.id.0)
+            (Some(TopicName(admin::text(&topic.name))), topic.id.0)
         });
         let answer = DeletableTopicResult::default().with_name(name).with_topic_id(id);
         response.responses.push(answer.with_error_code(error_code).with_error_message(error_message));

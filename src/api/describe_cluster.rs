@@ -7,7 +7,7 @@ use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
 use super::Context;
-use super::admin::{CLUSTER_OPERATIONS, operations_if, text};
+use super::admin::{CLUSTER_OPERATIONS, controller_id, operations_if, text};
 use crate::metadata::Broker;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=2;
@@ -27,11 +27,12 @@ pub async fn handle(context: &Context, request: DescribeClusterRequest) -> Descr
     }
 
     let image = context.image();
+    let brokers = image.brokers().filter(|broker| request.include_fenced_brokers || !broker.is_fenced);
     let operations = operations_if(request.include_cluster_authorized_operations, CLUSTER_OPERATIONS);
     DescribeClusterResponse::default()
         .with_cluster_id(text(image.cluster_id()))
-        .with_controller_id(BrokerId(context.config().node_id.0))
-        .with_brokers(image.brokers().filter_map(|broker| describe(broker, &context.listener.name)).collect())
+        .with_controller_id(controller_id(context, &image))
+        .with_brokers(brokers.filter_map(|broker| describe(broker, &context.listener.name)).collect())
         .with_cluster_authorized_operations(operations)
 }
 
@@ -41,6 +42,7 @@ fn describe(broker: &Broker, listener: &str) -> Option<DescribeClusterBroker> {
         .with_broker_id(BrokerId(broker.id.0))
         .with_host(text(&endpoint.host))
         .with_port(endpoint.port.into())
+        .with_is_fenced(broker.is_fenced)
         .with_rack(broker.rack.as_deref().map(text));
     Some(described)
 }

@@ -14,7 +14,9 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
 use super::admin::{self, RESOURCE_BROKER, RESOURCE_TOPIC};
-use crate::config::{ConfigEntry, Synonym};
+use crate::config::{ConfigEntry, ConfigSource, Synonym, overlay_dynamic};
+use crate::metadata::Image;
+use crate::types::NodeId;
 use crate::protocol::ApiError;
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=4;
@@ -57,9 +59,9 @@ fn entries(context: &Context, kind: i8, name: &str) -> Result<Vec<ConfigEntry>, 
             Some(topic) => Ok(config.describe_topic(&topic.overrides)),
             None => Err(admin::missing_topic(name)),
         },
-        // The empty name asks for the defaults that were set for all brokers while they ran, and there are none.
-        RESOURCE_BROKER if name.is_empty() => Ok(Vec::new()),
-        RESOURCE_BROKER if name.trim().parse() == Ok(config.node_id.0) => Ok(config.describe_broker()),
+        // The empty name asks for the defaults that were set for all brokers while they ran.
+        RESOURCE_BROKER if name.is_empty() => Ok(with_dynamic(Vec::new(), &context.image(), None)),
+        RESOURCE_BROKER if name.trim().parse() == Ok(config.node_id.0) => Ok(with_dynamic(config.describe_broker(), &context.image(), Some(config.node_id))),
         RESOURCE_BROKER => Err(admin::invalid_request(format!(
             "This is broker {}, which knows only its own settings.",
             config.node_id
@@ -68,6 +70,14 @@ fn entries(context: &Context, kind: i8, name: &str) -> Result<Vec<ConfigEntry>, 
             Err(admin::invalid_request(format!("Only topics and brokers have settings, not resources of type {kind}.")))
         }
     }
+}
+
+fn with_dynamic(mut entries: Vec<ConfigEntry>, image: &Image, broker: Option<NodeId>) -> Vec<ConfigEntry> {
+    let own = broker.and_then(|_| image.broker_overrides(broker));
+    for (overrides, source) in [(image.broker_overrides(None), ConfigSource::DynamicDefaultBroker), (own, ConfigSource::DynamicBroker)] {
+        overrides.into_iter().flatten().for_each(|(name, value)| overlay_dynamic(&mut entries, name, value, source));
+    }
+    entries
 }
 
 fn describe(entry: ConfigEntry, request: &DescribeConfigsRequest) -> DescribeConfigsResourceResult {

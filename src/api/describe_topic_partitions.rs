@@ -10,7 +10,7 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 use kafka_protocol::messages::{DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse, TopicName};
 
 use super::Context;
-use super::admin::{self, TOPIC_OPERATIONS, broker_ids, text};
+use super::admin::{self, Reach, TOPIC_OPERATIONS, broker_ids, text};
 use crate::metadata::{Image, Partition, is_internal_topic};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=0;
@@ -33,16 +33,18 @@ pub async fn handle(context: &Context, request: DescribeTopicPartitionsRequest) 
     let asked = usize::try_from(request.response_partition_limit).unwrap_or(0);
     let limit = asked.min(context.config().max_request_partition_size_limit).max(1);
     let image = context.image();
+    let reach = Reach::new(context, &image, ResponseError::ListenerNotFound);
     if names.is_empty() {
-        page(&image, image.topics_from(start.0).map(|topic| &*topic.name), start, limit)
+        page(&image, &reach, image.topics_from(start.0).map(|topic| &*topic.name), start, limit)
     } else {
-        page(&image, names.range(start.0..).copied(), start, limit)
+        page(&image, &reach, names.range(start.0..).copied(), start, limit)
     }
 }
 
 /// Describes up to `limit` partitions, beginning with a partition of a topic, and says where the next page begins.
 fn page<'a>(
     image: &Image,
+    reach: &Reach,
     names: impl Iterator<Item = &'a str>,
     (start_name, start_index): (&str, usize),
     limit: usize,
@@ -63,7 +65,7 @@ fn page<'a>(
         };
 
         let first = if name == start_name { start_index } else { 0 };
-        let partitions: Vec<_> = topic.partitions.iter().zip(0..).skip(first).take(room).map(describe).collect();
+        let partitions: Vec<_> = topic.partitions.iter().zip(0..).skip(first).take(room).map(|it| describe(reach, it)).collect();
         let end = first + partitions.len();
         room -= partitions.len();
         response.topics.push(answer.with_topic_id(topic.id.0).with_partitions(partitions));
@@ -79,8 +81,8 @@ fn named(name: &str) -> DescribeTopicPartitionsResponseTopic {
     topic.with_name(Some(TopicName(text(name)))).with_is_internal(is_internal_topic(name))
 }
 
-fn describe((partition, index): (&Partition, i32)) -> DescribeTopicPartitionsResponsePartition {
-    let (error_code, leader) = admin::leader_of(partition);
+fn describe(reach: &Reach, (partition, index): (&Partition, i32)) -> DescribeTopicPartitionsResponsePartition {
+    let (error_code, leader) = reach.leader_of(partition);
     DescribeTopicPartitionsResponsePartition::default()
         .with_error_code(error_code)
         .with_partition_index(index)
@@ -88,6 +90,7 @@ fn describe((partition, index): (&Partition, i32)) -> DescribeTopicPartitionsRes
         .with_leader_epoch(partition.leader_epoch.0)
         .with_replica_nodes(broker_ids(&partition.replicas))
         .with_isr_nodes(broker_ids(&partition.isr))
-        .with_eligible_leader_replicas(Some(Vec::new()))
-        .with_last_known_elr(Some(Vec::new()))
+        .with_eligible_leader_replicas(Some(broker_ids(&partition.eligible)))
+        .with_last_known_elr(Some(broker_ids(&partition.last_known)))
+        .with_offline_replicas(reach.offline_replicas(partition))
 }

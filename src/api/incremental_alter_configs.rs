@@ -1,4 +1,4 @@
-//! IncrementalAlterConfigs: changes only the keys of a topic that it names.
+//! IncrementalAlterConfigs: changes only the keys of a topic or a broker that it names.
 
 use std::ops::RangeInclusive;
 

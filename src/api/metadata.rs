@@ -15,9 +15,9 @@ use uuid::Uuid;
 
 use super::{Context, coordinators};
 use crate::group::OFFSETS_TOPIC;
-use super::admin::{self, CLUSTER_OPERATIONS, TOPIC_OPERATIONS, broker_ids, operations_if, text};
+use super::admin::{self, CLUSTER_OPERATIONS, Reach, TOPIC_OPERATIONS, broker_ids, operations_if, text};
 use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX};
-use crate::metadata::{Broker, Image, Partition, Topic, check_topic_name, is_internal_topic};
+use crate::metadata::{Broker, Endpoint, Image, Partition, Topic, check_topic_name, is_internal_topic};
 use crate::runtime::{self, LogThrottle};
 use crate::types::TopicId;
 
@@ -25,6 +25,10 @@ pub const VERSIONS: RangeInclusive<i16> = 0..=13;
 
 /// Versions 10 and 11 have the field for a topic's id, but Apache refuses it there.
 const FIRST_VERSION_WITH_IDS: i16 = 12;
+const FIRST_VERSION_WITH_LISTENER_ERROR: i16 = 6;
+
+/// How long the answer waits for new topics. Without a quorum, clients still need to hear of the others.
+const CREATION_WAIT_MS: i32 = 2000;
 
 thread_local! {
     /// A client asks again and again for a topic that could not be created.
@@ -34,28 +38,29 @@ thread_local! {
 pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResponse {
     // Version 0 has no null, so there the empty list asks for everything.
     let asked = request.topics.filter(|topics| context.version > 0 || !topics.is_empty());
+    let is_by_name = asked.iter().flatten().all(|topic| topic.topic_id.is_nil() && topic.name.is_some());
+    let names: IndexSet<&TopicName> = asked.iter().flatten().filter_map(|topic| topic.name.as_ref()).collect();
+    if is_by_name && request.allow_auto_topic_creation && context.config().auto_create_topics_enable {
+        create_missing(context, names.iter().map(|name| name.as_str())).await;
+    }
+
+    let image = context.image();
+    let is_old = context.version < FIRST_VERSION_WITH_LISTENER_ERROR;
+    let reach = Reach::new(context, &image, if is_old { ResponseError::LeaderNotAvailable } else { ResponseError::ListenerNotFound });
     let mut topics = match asked {
-        None => context.image().topics().map(|topic| describe(topic)).collect(),
-        Some(asked) if asked.iter().all(|topic| topic.topic_id.is_nil() && topic.name.is_some()) => {
-            let names: IndexSet<TopicName> = asked.into_iter().filter_map(|topic| topic.name).collect();
-            if request.allow_auto_topic_creation && context.config().auto_create_topics_enable {
-                create_missing(context, names.iter().map(|name| name.as_str())).await;
-            }
-            let image = context.image();
-            names.into_iter().map(|name| describe_by_name(&image, name)).collect()
-        }
-        Some(asked) => describe_by_ids(context, asked),
+        None => image.topics().map(|topic| describe(&reach, topic)).collect(),
+        Some(_) if is_by_name => names.into_iter().map(|name| describe_by_name(&image, &reach, name.clone())).collect(),
+        Some(asked) => describe_by_ids(context, &reach, asked),
     };
     for topic in topics.iter_mut().filter(|topic| topic.name.is_some()) {
         topic.topic_authorized_operations =
             operations_if(request.include_topic_authorized_operations, TOPIC_OPERATIONS);
     }
 
-    let image = context.image();
     MetadataResponse::default()
-        .with_brokers(image.brokers().filter_map(|broker| describe_broker(broker, &context.listener.name)).collect())
+        .with_brokers(admin::live_brokers(&image, &context.listener.name).map(describe_broker).collect())
         .with_cluster_id(Some(text(image.cluster_id())))
-        .with_controller_id(BrokerId(context.config().node_id.0))
+        .with_controller_id(admin::controller_id(context, &image))
         .with_topics(topics)
         .with_cluster_authorized_operations(operations_if(
             request.include_cluster_authorized_operations,
@@ -78,7 +83,7 @@ pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterat
     let topics = missing.filter_map(|name| Some((name, Ok(shape(name)?)))).take(topics_max.max(1));
 
     let command = |topics| Command::CreateTopics { topics, validate_only: false };
-    for (name, result) in admin::submit_topics(context, topics, command).await {
+    for (name, result) in admin::submit_topics(context, CREATION_WAIT_MS, topics, command).await {
         match result {
             Ok(topic) => admin::log_created(&topic),
             Err(error) if error.kind == ResponseError::TopicAlreadyExists => {}
@@ -92,9 +97,9 @@ pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterat
     }
 }
 
-fn describe_by_name(image: &Image, name: TopicName) -> MetadataResponseTopic {
+fn describe_by_name(image: &Image, reach: &Reach, name: TopicName) -> MetadataResponseTopic {
     match image.topic(&name) {
-        Some(topic) => describe(topic),
+        Some(topic) => describe(reach, topic),
         None => MetadataResponseTopic::default()
             .with_error_code(admin::missing_topic(&name).code())
             .with_is_internal(is_internal_topic(&name))
@@ -103,7 +108,7 @@ fn describe_by_name(image: &Image, name: TopicName) -> MetadataResponseTopic {
 }
 
 /// As on Apache, once a request gives any id, its names are ignored.
-fn describe_by_ids(context: &Context, asked: Vec<MetadataRequestTopic>) -> Vec<MetadataResponseTopic> {
+fn describe_by_ids(context: &Context, reach: &Reach, asked: Vec<MetadataRequestTopic>) -> Vec<MetadataResponseTopic> {
     let refused =
         |id, error: ResponseError| MetadataResponseTopic::default().with_topic_id(id).with_error_code(error.code());
     let ids: IndexSet<Uuid> = asked.iter().map(|topic| topic.topic_id).filter(|id| !id.is_nil()).collect();
@@ -115,22 +120,23 @@ fn describe_by_ids(context: &Context, asked: Vec<MetadataRequestTopic>) -> Vec<M
     }
     let image = context.image();
     let describe_by_id = |id| match image.topic_by_id(TopicId(id)) {
-        Some(topic) => describe(topic),
+        Some(topic) => describe(reach, topic),
         None => refused(id, ResponseError::UnknownTopicId).with_name(None),
     };
     ids.into_iter().map(describe_by_id).collect()
 }
 
-fn describe(topic: &Topic) -> MetadataResponseTopic {
+fn describe(reach: &Reach, topic: &Topic) -> MetadataResponseTopic {
+    let partitions = topic.partitions.iter().zip(0..).map(|(partition, index)| describe_partition(reach, partition, index));
     MetadataResponseTopic::default()
         .with_name(Some(admin::name_of(topic)))
         .with_topic_id(topic.id.0)
         .with_is_internal(topic.is_internal)
-        .with_partitions(topic.partitions.iter().zip(0..).map(describe_partition).collect())
+        .with_partitions(partitions.collect())
 }
 
-fn describe_partition((partition, index): (&Partition, i32)) -> MetadataResponsePartition {
-    let (error_code, leader) = admin::leader_of(partition);
+fn describe_partition(reach: &Reach, partition: &Partition, index: i32) -> MetadataResponsePartition {
+    let (error_code, leader) = reach.leader_of(partition);
     MetadataResponsePartition::default()
         .with_error_code(error_code)
         .with_partition_index(index)
@@ -138,14 +144,13 @@ fn describe_partition((partition, index): (&Partition, i32)) -> MetadataResponse
         .with_leader_epoch(partition.leader_epoch.0)
         .with_replica_nodes(broker_ids(&partition.replicas))
         .with_isr_nodes(broker_ids(&partition.isr))
+        .with_offline_replicas(reach.offline_replicas(partition))
 }
 
-fn describe_broker(broker: &Broker, listener: &str) -> Option<MetadataResponseBroker> {
-    let endpoint = broker.endpoint(listener)?;
-    let described = MetadataResponseBroker::default()
+fn describe_broker((broker, endpoint): (&Broker, &Endpoint)) -> MetadataResponseBroker {
+    MetadataResponseBroker::default()
         .with_node_id(BrokerId(broker.id.0))
         .with_host(text(&endpoint.host))
         .with_port(endpoint.port.into())
-        .with_rack(broker.rack.as_deref().map(text));
-    Some(described)
+        .with_rack(broker.rack.as_deref().map(text))
 }

@@ -68,6 +68,7 @@ macro_rules! requests {
 
 requests! {
     alter_configs: AlterConfigsRequest,
+    alter_partition_reassignments: AlterPartitionReassignmentsRequest,
     api_versions: ApiVersionsRequest,
     consumer_group_describe: ConsumerGroupDescribeRequest,
     consumer_group_heartbeat: ConsumerGroupHeartbeatRequest,
@@ -80,7 +81,9 @@ requests! {
     describe_configs: DescribeConfigsRequest,
     describe_groups: DescribeGroupsRequest,
     describe_log_dirs: DescribeLogDirsRequest,
+    describe_quorum: DescribeQuorumRequest,
     describe_topic_partitions: DescribeTopicPartitionsRequest,
+    elect_leaders: ElectLeadersRequest,
     find_coordinator: FindCoordinatorRequest,
     heartbeat: HeartbeatRequest,
     incremental_alter_configs: IncrementalAlterConfigsRequest,
@@ -97,6 +100,7 @@ requests! {
     offset_fetch: OffsetFetchRequest,
     offset_for_leader_epoch: OffsetForLeaderEpochRequest,
     sync_group: SyncGroupRequest,
+    unregister_broker: UnregisterBrokerRequest,
 }
 
 /// The requests of a listener, with their versions. A quorum of one has no business on its controller listener.

@@ -1,5 +1,7 @@
 //! Starting and stopping a node.
 
+mod events;
+mod join;
 mod plan;
 mod start;
 mod stop;
@@ -8,15 +10,18 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
-use signal_hook::iterator::Signals;
+use signal_hook::consts::SIGXFSZ;
 
+use self::events::{Event, Events};
 use crate::config::BrokerConfig;
 use crate::log::folder::FolderError;
 use crate::log::startup::RecoveryError;
 use crate::network::BindError;
 use crate::quorum::QuorumError;
 use crate::runtime::StartError;
+
+/// How soon the controller hears of a log folder that has failed.
+const FOLDER_CHECK_INTERVAL: std::time::Duration = std::time::Duration::from_millis(250);
 
 /// Why a node did not start, or did not stop cleanly. Each says what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -42,10 +47,27 @@ pub enum BrokerError {
 /// Runs a node until SIGTERM or SIGINT.
 pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
     // Listening from the first moment makes a signal during recovery a clean stop too.
-    let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    let events = Events::listen()?;
     // A write beyond `ulimit -f` must fail like any other, rather than end the process.
     signal_hook::flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
-    let running = start::start(config)?;
-    signals.forever().next();
-    stop::stop(running)
+    let config = Arc::new(config);
+    if !config.cluster.is_broker {
+        return run_controller(&config, &events);
+    }
+    let Some(running) = start::start(config, &events)? else { return Ok(()) };
+    if running.is_serving {
+        while !matches!(events.next_within(FOLDER_CHECK_INTERVAL)?, Some(Event::Signal)) {}
+    }
+    stop::stop(running, &events)
+}
+
+/// A node that is only a controller has no shards.
+fn run_controller(config: &Arc<BrokerConfig>, events: &Events) -> Result<(), BrokerError> {
+    let Some(joined) = join::join(config, events)? else { return Ok(()) };
+    tracing::info!("ready, as a controller only");
+    while !matches!(events.next()?, Event::Signal) {}
+    stop::resign(&joined.quorum, events)?;
+    joined.quorum.stop();
+    tracing::info!("stopped");
+    Ok(())
 }

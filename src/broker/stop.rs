@@ -1,4 +1,4 @@
-//! Stops a node so that the next start has nothing to check: answer, write, sync, and only then say so on disk.
+//! Stops a node so that the next start has nothing to check: hand over, answer, write, sync, and only then say so on disk.
 
 use std::io;
 use std::sync::mpsc;
@@ -7,23 +7,26 @@ use std::time::Instant;
 use tracing::info;
 
 use super::BrokerError;
+use super::events::{Event, Events};
 use super::start::Running;
 use crate::log::checkpoint::{self, Checkpoint};
 use crate::log::folder::Folder;
+use crate::quorum::{Milestone, Quorum};
 use crate::runtime::lanes::ShardId;
 use crate::shard::{Node, Shard};
+use crate::types::BrokerEpoch;
 use crate::{network, runtime};
 
-pub fn stop(Running { node, quorum, folders }: Running) -> Result<(), BrokerError> {
+pub fn stop(Running { node, quorum, folders, .. }: Running, events: &Events) -> Result<(), BrokerError> {
     let began = Instant::now();
-    info!("stopping");
+    resign(&quorum, events)?;
     let draining: Vec<_> = node.lanes.shards().map(|shard| ask(node, shard, |_| network::drain())).collect();
     draining.into_iter().for_each(|drained| drained.recv().expect("a shard finishes what it starts"));
     quorum.stop();
     let checkpoints = ask(node, ShardId::FIRST, Shard::close_all_logs).recv().expect("a shard finishes what it starts");
 
     for (folder, checkpoint) in folders.data.iter().zip(&checkpoints).filter(|(folder, _)| !folder.is_offline()) {
-        if let Err(error) = settle(folder, checkpoint) {
+        if let Err(error) = settle(folder, checkpoint, node.broker_epoch) {
             folder.fail(&error, "syncing at the stop");
         }
     }
@@ -34,10 +37,18 @@ pub fn stop(Running { node, quorum, folders }: Running) -> Result<(), BrokerErro
     Ok(())
 }
 
-fn settle(folder: &Folder, checkpoint: &Checkpoint) -> io::Result<()> {
+/// Waits until other nodes lead in this one's place, which the quorum gives up on after a few seconds.
+pub fn resign(quorum: &Quorum, events: &Events) -> Result<(), BrokerError> {
+    info!("stopping");
+    quorum.resign();
+    while !matches!(events.next()?, Event::Reached(Milestone::Relieved)) {}
+    Ok(())
+}
+
+fn settle(folder: &Folder, checkpoint: &Checkpoint, epoch: BrokerEpoch) -> io::Result<()> {
     folder.sync_all()?;
     checkpoint::store(folder, checkpoint)?;
-    checkpoint::mark_clean(folder)
+    checkpoint::mark_clean(folder, epoch)
 }
 
 /// Starts `work` on a shard from outside them all.

@@ -59,7 +59,7 @@ pub struct BrokerConfig {
     pub cluster_id: Option<String>,
     /// `broker.rack`.
     pub rack: Option<String>,
-    /// At least one is for clients.
+    /// On a broker, at least one is for clients.
     pub listeners: Vec<Listener>,
     /// Never empty.
     pub log_dirs: Vec<PathBuf>,

@@ -10,7 +10,7 @@ use crate::types::NodeId;
 
 pub(super) const VOTERS: &str = "controller.quorum.voters";
 pub(super) const BOOTSTRAP_SERVERS: &str = "controller.quorum.bootstrap.servers";
-const ROLES: &str = "process.roles";
+pub(super) const ROLES: &str = "process.roles";
 
 /// Where a controller listens for other nodes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -44,6 +44,8 @@ pub struct ClusterConfig {
     pub is_controller: bool,
     /// `controller.quorum.voters`, or else `controller.quorum.bootstrap.servers`. Empty for a node on its own.
     pub founders: Vec<Founder>,
+    /// The first of `controller.listener.names`, in upper case.
+    pub listener_name: String,
     /// `controller.quorum.fetch.timeout.ms`.
     pub quorum_fetch_timeout_ms: u64,
     /// `controller.quorum.election.timeout.ms`.
@@ -85,6 +87,11 @@ pub struct ReplicationConfig {
 }
 
 impl ClusterConfig {
+    /// Whether the settings make this node the only voter, so that it waits for no other.
+    pub fn is_alone(&self, node: NodeId) -> bool {
+        self.is_controller && self.founders.iter().all(|founder| founder.node == Some(node))
+    }
+
     pub(super) fn build(settings: &Settings) -> Result<Self, Problem> {
         let rebalance_interval_ms =
             at_least(settings, "leader.imbalance.check.interval.seconds", 1).saturating_mul(1000);
@@ -92,6 +99,7 @@ impl ClusterConfig {
             is_broker: has_role(settings, "broker"),
             is_controller: has_role(settings, "controller"),
             founders: founders(settings)?,
+            listener_name: settings.list("controller.listener.names").next().unwrap_or_default().to_ascii_uppercase(),
             quorum_fetch_timeout_ms: at_least(settings, "controller.quorum.fetch.timeout.ms", 1),
             quorum_election_timeout_ms: at_least(settings, "controller.quorum.election.timeout.ms", 1),
             broker_heartbeat_interval_ms: at_least(settings, "broker.heartbeat.interval.ms", 1),

@@ -11,6 +11,8 @@ use super::{BrokerConfig, Settings};
 #[repr(i8)]
 pub enum ConfigSource {
     DynamicTopic = 1,
+    DynamicBroker = 2,
+    DynamicDefaultBroker = 3,
     StaticBroker = 4,
     Default = 5,
 }
@@ -102,6 +104,14 @@ impl BrokerConfig {
         let overrides = settings.names().filter(|name| table::find(Scope::Broker, name).is_none());
         keys.map(|key| key.name).chain(overrides).filter_map(describe).collect()
     }
+}
+
+/// Puts a value that was set while the broker ran ahead of those that `entries` has for its key.
+pub fn overlay_dynamic(entries: &mut Vec<ConfigEntry>, name: &str, value: &str, source: ConfigSource) {
+    let Some(key) = table::find(Scope::Broker, name) else { return };
+    let mut synonyms = vec![Synonym { name: name.to_owned(), value: Some(value.to_owned()), source }];
+    synonyms.extend(entries.extract_if(.., |entry| entry.name == name).flat_map(|entry| entry.synonyms));
+    entries.push(ConfigEntry::new(key, name, Some(value.to_owned()), synonyms));
 }
 
 /// What is set under `names`, then their defaults.

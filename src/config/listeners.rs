@@ -4,6 +4,7 @@
 
 use std::net::IpAddr;
 
+use super::cluster::{BOOTSTRAP_SERVERS, VOTERS, has_role};
 use super::{Listener, Problem, Problems, Settings};
 
 const LISTENERS: &str = "listeners";
@@ -152,20 +153,39 @@ fn check_names(settings: &Settings, listeners: &[Listener], advertised: &[Endpoi
         }
     };
     advertised.iter().for_each(|endpoint| require(ADVERTISED, &endpoint.name));
-    if settings.is_set(CONTROLLER_NAMES) && settings.is_set(LISTENERS) {
+    if settings.is_set(CONTROLLER_NAMES) && settings.is_set(LISTENERS) && has_role(settings, "controller") {
         settings.list(CONTROLLER_NAMES).for_each(|name| require(CONTROLLER_NAMES, name));
     }
-    if let Some(name) = settings.non_empty(INTER_BROKER_NAME) {
+    if let Some(name) = settings.non_empty(INTER_BROKER_NAME).filter(|_| has_role(settings, "broker")) {
         require(INTER_BROKER_NAME, name);
         if find(name).is_some_and(|listener| listener.is_controller) {
             let problem = settings.problem(INTER_BROKER_NAME, &format!("is also in {CONTROLLER_NAMES}"));
             problems.errors.push(problem.hint("name a listener for clients"));
         }
     }
-    if listeners.iter().all(|listener| listener.is_controller) {
-        let problem = settings.problem(LISTENERS, "has no listener for clients");
-        problems.errors.push(problem.hint(format!("add PLAINTEXT://localhost:9092 to {LISTENERS}")));
-    }
+    problems.keep(check_roles(settings, listeners));
+}
+
+/// Checks that the node has the listeners that `process.roles` calls for, and no others.
+fn check_roles(settings: &Settings, listeners: &[Listener]) -> Result<(), Problem> {
+    let has = |is_controller| listeners.iter().any(|listener| listener.is_controller == is_controller);
+    let (is_broker, is_controller) = (has_role(settings, "broker"), has_role(settings, "controller"));
+    let is_dialed = !is_broker || settings.list(VOTERS).count() > 1 || settings.non_empty(BOOTSTRAP_SERVERS).is_some();
+    let (cause, hint) = if is_broker && !has(false) {
+        ("has no listener for clients", format!("add PLAINTEXT://localhost:9092 to {LISTENERS}"))
+    } else if is_controller && is_dialed && !has(true) {
+        ("has no listener for other nodes to reach this controller", format!("add CONTROLLER://:9093 to {LISTENERS}"))
+    } else if is_controller && !is_broker && has(false) {
+        (
+            "has a listener for clients, but this node is only a controller",
+            format!("keep only those in {CONTROLLER_NAMES}"),
+        )
+    } else if is_broker && !is_controller && has(true) {
+        ("has a controller's listener, but this node is only a broker", format!("remove those in {CONTROLLER_NAMES}"))
+    } else {
+        return Ok(());
+    };
+    Err(settings.problem(LISTENERS, cause).hint(hint))
 }
 
 #[cfg(test)]

@@ -28,7 +28,7 @@ mod value;
 
 pub use broker::{BrokerConfig, IoMode, Listener};
 pub use cluster::{Address, ClusterConfig, Founder, ReplicationConfig};
-pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym};
+pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym, overlay_dynamic};
 pub use error::{ConfigError, Origin, Problem, Problems};
 pub use groups::{Assignor, GroupConfig};
 pub use load::{Loaded, Sources};

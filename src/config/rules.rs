@@ -3,7 +3,7 @@
 //! Most keys without effect only warn. Those here are errors, because ignoring them would leave
 //! a broker open that was meant to be closed, or found a cluster of one that was meant to join others.
 
-use super::cluster::{BOOTSTRAP_SERVERS, VOTERS};
+use super::cluster::{BOOTSTRAP_SERVERS, ROLES, VOTERS, has_role};
 use super::table::{self, Scope};
 use super::value::canonical;
 use super::{Origin, Problem, Problems, Settings};
@@ -52,10 +52,6 @@ pub(super) fn check(settings: &Settings, problems: &mut Problems) {
         let problem = settings.problem("broker.id", &format!("differs from node.id, which is {node_id}"));
         problems.errors.push(problem.hint("remove broker.id"));
     }
-    if settings.list("process.roles").count() != 2 {
-        let problem = settings.problem("process.roles", "needs other nodes, and Ringway runs only as one node yet");
-        problems.errors.push(problem.suggest("process.roles", "broker,controller"));
-    }
     problems.keep(check_quorum(settings, node_id));
     for name in GUARDS {
         if settings.non_empty(name).is_some_and(|value| Some(value) != table::known(Scope::Broker, name).default) {
@@ -75,18 +71,27 @@ pub(super) fn check(settings: &Settings, problems: &mut Problems) {
 }
 
 fn check_quorum(settings: &Settings, node_id: i32) -> Result<(), Problem> {
-    let alone = format!("{node_id}@localhost:9093");
-    let voters: Vec<i32> = settings.list(VOTERS).filter_map(|text| text.split_once('@')?.0.parse().ok()).collect();
-    let members = if voters.is_empty() { BOOTSTRAP_SERVERS } else { VOTERS };
-    if settings.list(members).count() > 1 {
-        let problem = settings.problem(members, "names several nodes, and Ringway runs only as one node yet");
-        return Err(problem.hint("list only this node, or remove the setting"));
+    let is_controller = has_role(settings, "controller");
+    let mut voters: Vec<i32> = settings.list(VOTERS).filter_map(|text| text.split_once('@')?.0.parse().ok()).collect();
+    voters.sort_unstable();
+    if !is_controller && !has_role(settings, "broker") {
+        Err(settings.problem(ROLES, "gives the node nothing to do").suggest(ROLES, "broker,controller"))
+    } else if let Some([voter, _]) = voters.array_windows().find(|[one, next]| one == next) {
+        Err(settings.problem(VOTERS, &format!("names node {voter} twice")).hint("list each controller once"))
+    } else if is_controller && !voters.is_empty() && !voters.contains(&node_id) {
+        let problem = settings.problem(VOTERS, &format!("leaves out this controller, whose node.id is {node_id}"));
+        Err(problem.hint(format!("check node.id, or set {ROLES}=broker")))
+    } else if !is_controller && voters.contains(&node_id) {
+        let problem =
+            settings.problem(VOTERS, &format!("names node {node_id}, but {ROLES} does not make it a controller"));
+        Err(problem.hint("give this broker a node.id that no controller has"))
+    } else if !is_controller && voters.is_empty() && settings.non_empty(BOOTSTRAP_SERVERS).is_none() {
+        let problem =
+            settings.problem(ROLES, "makes this node only a broker, but no setting says where the controllers are");
+        Err(problem.suggest(BOOTSTRAP_SERVERS, "controller-1:9093,controller-2:9093,controller-3:9093"))
+    } else {
+        Ok(())
     }
-    if voters.iter().any(|&voter| voter != node_id) {
-        let problem = settings.problem(VOTERS, &format!("leaves out this node, whose node.id is {node_id}"));
-        return Err(problem.suggest(VOTERS, &alone));
-    }
-    Ok(())
 }
 
 /// A broker key must also be valid as the topic key that inherits it.
@@ -147,14 +152,15 @@ mod tests {
             ("security.inter.broker.protocol", "SSL"),
             ("create.topic.policy.class.name", "com.example.Policy"),
             ("process.roles", "broker"),
-            (VOTERS, "1@a:9093,2@b:9093"),
+            (VOTERS, "1@a:9093,1@b:9093"),
             (VOTERS, "2@b:9093"),
             (VOTERS, "localhost:9093"),
-            (BOOTSTRAP_SERVERS, "a:9093,b:9093"),
+            (BOOTSTRAP_SERVERS, "a,b"),
             ("log.retention.hours", "0"),
             ("log.roll.ms", "0"),
         ] {
-            assert_eq!(BrokerConfig::from_pairs(&[(key, value)]).unwrap_err().errors[0].key, key, "{value}");
+            let errors = BrokerConfig::from_pairs(&[(key, value)]).unwrap_err().errors;
+            assert!(errors.iter().any(|error| error.key == key), "{value}");
         }
         BrokerConfig::from_pairs(&[("authorizer.class.name", ""), ("security.inter.broker.protocol", "PLAINTEXT")])
             .unwrap();

@@ -21,6 +21,19 @@ type Nodes = SmallVec<[NodeId; 4]>;
 pub(super) enum Election {
     /// Keeps the leader if it can go on. Is unclean only if the topic allows that.
     IfNeeded,
+    /// The first of the replicas, if it is in sync.
+    Preferred,
+    /// Any replica that is up, if no complete one is.
+    Unclean,
+}
+
+/// What a replica may have lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Loss {
+    /// The records that it had not synced.
+    Tail,
+    /// Everything.
+    Disk,
 }
 
 /// A partition on its way to a new state.
@@ -48,6 +61,22 @@ impl Draft {
             adding: Nodes::from_slice(&partition.adding),
             removing: Nodes::from_slice(&partition.removing),
             offline: Nodes::from_slice(&partition.offline),
+        }
+    }
+
+    /// Takes a replica out of the ISR. After a loss it is not complete either.
+    pub fn withdraw(&mut self, node: NodeId, loss: Option<Loss>) {
+        self.isr.retain(|member| *member != node);
+        let Some(loss) = loss else { return };
+        let was_complete = self.complete.contains(&node);
+        self.complete.retain(|member| *member != node);
+        if loss == Loss::Disk && self.replicas.len() > 1 {
+            // As the leader it would have the others erase their copies, which only an operator may decide.
+            self.last_known.retain(|member| *member != node);
+        } else if self.leader == Some(node) {
+            self.put_first_in_last_known(node);
+        } else if was_complete && !self.last_known.contains(&node) {
+            self.last_known.push(node);
         }
     }
 
@@ -83,6 +112,7 @@ impl Draft {
                 // The new leader's log is the truth now, and others may differ from it anywhere.
                 self.isr = Nodes::from_slice(&[leader]);
                 self.complete.clear();
+                self.last_known.clear();
             }
             Some(leader) if self.isr.is_empty() => self.isr.push(leader),
             Some(_) => {}
@@ -102,7 +132,7 @@ impl Draft {
 
         let can_commit = self.isr.len() >= min_isr.min(self.replicas.len());
         self.complete.retain(|node| !can_commit && !self.isr.contains(node));
-        self.last_known.retain(|node| !self.isr.contains(node));
+        self.last_known.retain(|node| !can_commit && !self.isr.contains(node));
         self
     }
 
@@ -158,11 +188,18 @@ impl Changes {
     }
 
     /// Completes a draft, and notes it if it differs from the partition. Gives the leader.
-    pub fn settle(&mut self, topic: &Topic, index: i32, draft: Draft, election: Election) -> Option<NodeId> {
+    pub fn settle(&mut self, topic: &Topic, index: i32, mut draft: Draft, election: Election) -> Option<NodeId> {
         let before = topic.partition(index).expect("a draft is made from a partition");
         let is_own = topic.overrides.contains_key("min.insync.replicas");
         let min_isr = if is_own { topic.config.min_insync_replicas } else { self.default_min_isr };
-        let may_be_unclean = election == Election::IfNeeded && topic.config.unclean_leader_election_enable;
+        let may_be_unclean = match election {
+            Election::IfNeeded => topic.config.unclean_leader_election_enable,
+            Election::Preferred => false,
+            Election::Unclean => true,
+        };
+        if election == Election::Preferred {
+            draft.leader = draft.replicas.first().copied().filter(|it| draft.isr.contains(it)).or(draft.leader);
+        }
         let draft = draft.settle(min_isr, may_be_unclean, &self.active);
 
         let (state, is_new) = self.drafts.insert_full(draft);

@@ -7,25 +7,30 @@
 //! - The topics of one command succeed or fail one by one, and a topic that fails leaves no record.
 //! - No series of commands grows the image beyond the limits below.
 
+mod brokers;
 mod change;
+mod command;
 mod configs;
+mod elections;
 mod isr;
 mod placement;
+mod reassignment;
 #[cfg(test)]
 pub(crate) mod tests;
 mod topics;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
-pub use configs::{ConfigChange, ConfigEdit, TopicEdit};
+pub use command::{ByTopic, Command, Outcome, QuorumMember, QuorumStatus, TopicResult, TopicSummary};
+pub use configs::{BrokerEdit, ConfigChange, ConfigEdit, TopicEdit};
 pub use isr::IsrChange;
-pub use topics::{Growth, NewTopic, TopicRef};
+pub use reassignment::Move;
+pub use topics::{Growth, METADATA_TOPIC, NewTopic, TopicRef};
 
 use crate::config::BrokerConfig;
-use crate::metadata::{Broker, Image, Partition, Record, Topic};
+use crate::metadata::{Broker, Image, Record, Topic};
 use crate::protocol::ApiError;
 use crate::types::{BrokerEpoch, NodeId, TopicId};
 
@@ -41,47 +46,7 @@ const CLUSTER_OVERRIDES_MAX_BYTES: usize = 32 << 20;
 /// How many producer ids one command hands out. A restart wastes what is left of a block.
 const PRODUCER_ID_BLOCK: i64 = 1000;
 
-/// A request to change the metadata. With `validate_only`, the outcome is the same but nothing changes.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Command {
-    RegisterBroker(Broker),
-    CreateTopics {
-        topics: Vec<NewTopic>,
-        validate_only: bool,
-    },
-    DeleteTopics(Vec<TopicRef>),
-    CreatePartitions {
-        topics: Vec<Growth>,
-        validate_only: bool,
-    },
-    AlterTopicConfigs {
-        topics: Vec<TopicEdit>,
-        validate_only: bool,
-    },
-    AllocateProducerIds,
-    /// Sent by a leader. Refused as a whole if `broker_epoch` is not that of its present run.
-    AlterPartitions {
-        broker: NodeId,
-        broker_epoch: BrokerEpoch,
-        changes: Vec<IsrChange>,
-    },
-}
-
-/// What became of one topic of a command: the topic as the command left it, or as it was when deleted.
-pub type TopicResult = Result<Arc<Topic>, ApiError>;
-
-/// The answer to a command.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
-    Registered,
-    /// One result for each topic of the command, in its order.
-    Topics(Vec<TopicResult>),
-    /// One result for each partition of the command, in its order: the partition as the command left it.
-    /// A change that ends a reassignment can leave it with another leader.
-    Partitions(Vec<Result<Partition, ApiError>>),
-    /// Ids that were never handed out before, and never will be again.
-    ProducerIds(Range<i64>),
-}
+type Found = Result<Arc<Topic>, ApiError>;
 
 /// The records that carry a command out, all or none, and the answer to give once they are committed.
 #[derive(Debug)]
@@ -107,7 +72,19 @@ impl<'a> Controller<'a> {
 
     pub fn decide(&mut self, command: Command) -> Decision {
         let outcome = match command {
-            Command::RegisterBroker(broker) => Ok(self.register(broker)),
+            Command::RegisterBroker { broker, clean_epoch } => Ok(self.register(broker, clean_epoch)),
+            Command::UnfenceBroker { broker, broker_epoch } => self.unfence(broker, broker_epoch),
+            Command::FenceBroker { broker, broker_epoch } => self.fence(broker, broker_epoch, false),
+            Command::ShutDownBroker { broker, broker_epoch } => self.fence(broker, broker_epoch, true),
+            Command::FailReplicas { broker, broker_epoch, partitions } => {
+                self.fail_replicas(broker, broker_epoch, &partitions)
+            }
+            Command::UnregisterBroker(broker) => self.unregister(broker),
+            Command::ElectLeaders { is_unclean, partitions } => Ok(self.elect_leaders(is_unclean, partitions)),
+            Command::Reassign { moves, may_change_factor } => Ok(self.reassign(moves, may_change_factor)),
+            Command::AlterBrokerConfigs { brokers, validate_only } => {
+                Ok(Outcome::Brokers(brokers.into_iter().map(|edit| self.alter_broker(edit, validate_only)).collect()))
+            }
             Command::CreateTopics { topics, validate_only } => self
                 .check_request_size(&topics)
                 .map(|()| self.for_each_topic(topics, validate_only, Self::create_topic)),
@@ -127,13 +104,9 @@ impl<'a> Controller<'a> {
         Decision { records: std::mem::take(&mut self.records), outcome }
     }
 
-    fn register(&mut self, broker: Broker) -> Outcome {
-        // The last run may have lost its unsynced tail. New epochs let clients see that those offsets were rewritten.
-        if self.image.broker(broker.id).is_some() {
-            self.emit(Record::LeaderRestarted(broker.id));
-        }
-        self.emit(Record::Broker(broker));
-        Outcome::Registered
+    /// The image with the effect of every record decided so far.
+    pub fn into_image(self) -> Image {
+        self.image
     }
 
     fn allocate_producer_ids(&mut self) -> Outcome {
@@ -147,10 +120,11 @@ impl<'a> Controller<'a> {
         &mut self,
         topics: Vec<T>,
         validate_only: bool,
-        mut decide: impl FnMut(&mut Self, T) -> TopicResult,
+        mut decide: impl FnMut(&mut Self, T) -> Found,
     ) -> Outcome {
         let before = validate_only.then(|| self.image.clone());
-        let results = topics.into_iter().map(|topic| decide(self, topic)).collect();
+        let results =
+            topics.into_iter().map(|topic| decide(self, topic).map(|topic| TopicSummary::from(&*topic))).collect();
         if let Some(before) = before {
             self.image = before;
             self.records.clear();
@@ -168,7 +142,7 @@ impl<'a> Controller<'a> {
         self.image.broker(id).filter(|broker| broker.epoch == epoch).ok_or_else(stale)
     }
 
-    fn existing_topic(&self, name: &str) -> TopicResult {
+    fn existing_topic(&self, name: &str) -> Found {
         let unknown = || ApiError::new(ResponseError::UnknownTopicOrPartition, "No topic has this name.");
         self.image.topic(name).cloned().ok_or_else(unknown)
     }

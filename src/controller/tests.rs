@@ -37,29 +37,45 @@ impl Cluster {
         outcomes
     }
 
-    fn run(&mut self, command: Command) -> Result<Vec<Result<Arc<Topic>, ResponseError>>, ResponseError> {
+    fn run(&mut self, command: Command) -> Result<Vec<Result<TopicSummary, ResponseError>>, ResponseError> {
         match self.run_all(vec![command]).remove(0).map_err(|error| error.kind)? {
             Outcome::Topics(results) => Ok(results.into_iter().map(|it| it.map_err(|error| error.kind)).collect()),
             _ => Ok(Vec::new()),
         }
     }
 
+    /// Begins a new run of a broker, and unfences it.
     fn register(&mut self, id: i32) {
+        self.begin_run(Broker { id: NodeId(id), ..Broker::default() }, false);
+        self.unfence(id);
+    }
+
+    fn begin_run(&mut self, broker: Broker, was_clean: bool) {
+        let clean_epoch = self.image.broker(broker.id).map(|before| before.epoch).filter(|_| was_clean);
         let epoch = BrokerEpoch(self.history.len() as i64);
-        let broker = Broker { id: NodeId(id), epoch, ..Broker::default() };
-        self.run(Command::RegisterBroker(broker)).unwrap();
+        let broker = Broker { epoch, incarnation: Uuid::from_u128(epoch.0 as u128), min_insync_replicas: 1, ..broker };
+        self.run(Command::RegisterBroker { broker, clean_epoch }).unwrap();
+    }
+
+    fn epoch(&self, id: i32) -> BrokerEpoch {
+        self.image.broker(NodeId(id)).unwrap().epoch
+    }
+
+    fn unfence(&mut self, id: i32) {
+        self.run(Command::UnfenceBroker { broker: NodeId(id), broker_epoch: self.epoch(id) }).unwrap();
     }
 
     fn create(&mut self, topic: NewTopic) -> Result<Arc<Topic>, ResponseError> {
-        self.run(create(topic))?.remove(0)
+        let id = self.run(create(topic))?.remove(0)?.id;
+        Ok(self.image.topic_by_id(id).unwrap().clone())
     }
 
     fn grow(&mut self, name: &str, count: i32, assignments: Option<Vec<Vec<NodeId>>>) -> Result<usize, ResponseError> {
         let topics = vec![Growth { name: name.into(), count, assignments }];
-        Ok(self.run(Command::CreatePartitions { topics, validate_only: false })?.remove(0)?.partitions.len())
+        Ok(self.run(Command::CreatePartitions { topics, validate_only: false })?.remove(0)?.partition_count)
     }
 
-    fn change(&mut self, name: &str, key: &str, change: ConfigChange) -> Result<Arc<Topic>, ResponseError> {
+    fn change(&mut self, name: &str, key: &str, change: ConfigChange) -> Result<TopicSummary, ResponseError> {
         self.run(alter(name, key, change))?.remove(0)
     }
 }
@@ -160,7 +176,7 @@ fn leaders_take_turns_unless_the_client_chooses_them() {
 fn validating_answers_as_creating_would_and_changes_nothing() {
     let mut cluster = Cluster::with_brokers(1);
     let dry_run = Command::CreateTopics { topics: vec![topic("t", 3)], validate_only: true };
-    assert_eq!(cluster.run(dry_run.clone()).unwrap().remove(0).unwrap().partitions.len(), 3);
+    assert_eq!(cluster.run(dry_run.clone()).unwrap().remove(0).unwrap().partition_count, 3);
     assert_eq!(cluster.image.topic("t"), None);
 
     cluster.run_all(vec![dry_run, create(topic("t", 1))]);
@@ -234,9 +250,9 @@ fn a_restart_starts_new_epochs_only_where_that_broker_leads() {
     cluster.create(placed(&[(0, &[2, 1])])).unwrap();
 
     cluster.register(1);
-    assert_eq!(cluster.delta.changed, [shared]);
+    assert_eq!(cluster.delta.partitions, [(shared, vec![0])]);
     let partitions = &cluster.image.topic_by_id(shared).unwrap().partitions;
-    assert_eq!([partitions[0].leader_epoch, partitions[1].leader_epoch], [LeaderEpoch(1), LeaderEpoch(0)]);
+    assert_eq!([partitions[0].leader_epoch, partitions[1].leader_epoch], [LeaderEpoch(2), LeaderEpoch(0)]);
 }
 
 #[test]
@@ -247,7 +263,9 @@ fn a_follower_of_deltas_a_replay_and_a_snapshot_all_arrive_at_the_same_image() {
     for _ in 0..300 {
         let commands = (0..random.usize(1..6)).map(|_| random_command(&mut random)).collect();
         if random.u8(..10) == 0 {
-            cluster.register(1);
+            cluster.begin_run(Broker { id: NodeId(1), ..Broker::default() }, random.bool());
+        } else if !cluster.image.broker(NodeId(1)).unwrap().is_active() {
+            cluster.unfence(1);
         } else {
             cluster.run_all(commands);
         }
@@ -255,7 +273,7 @@ fn a_follower_of_deltas_a_replay_and_a_snapshot_all_arrive_at_the_same_image() {
         for topic in &cluster.delta.deleted {
             assert_eq!(followed.remove(&topic.name).as_ref(), Some(topic));
         }
-        for &id in &cluster.delta.changed {
+        for &id in cluster.delta.changed.iter().chain(cluster.delta.partitions.iter().map(|(id, _)| id)) {
             let topic = cluster.image.topic_by_id(id).unwrap();
             followed.insert(Arc::clone(&topic.name), Arc::clone(topic));
         }

@@ -6,18 +6,19 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
 
 use super::placement::{self, invalid_assignment};
-use super::{CLUSTER_PARTITIONS_MAX, Controller, Outcome, REQUEST_PARTITIONS_MAX, TopicResult};
+use super::{CLUSTER_PARTITIONS_MAX, Controller, Found, Outcome, REQUEST_PARTITIONS_MAX};
 use crate::metadata::{Overrides, Partition, Record, check_topic_name};
 use crate::protocol::ApiError;
 use crate::types::{NodeId, TopicId};
 
 /// Apache's name for its metadata log, which its tools treat specially.
-const RESERVED_NAME: &str = "__cluster_metadata";
+pub const METADATA_TOPIC: &str = "__cluster_metadata";
 
 /// A topic to create. The default leaves everything but the name to the broker's settings.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct NewTopic {
     pub name: String,
     pub partitions: Option<i32>,
@@ -28,7 +29,7 @@ pub struct NewTopic {
 }
 
 /// A topic to give more partitions.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Growth {
     pub name: String,
     /// How many it should have in all.
@@ -38,7 +39,7 @@ pub struct Growth {
 }
 
 /// A topic to delete.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum TopicRef {
     Name(String),
     Id(TopicId),
@@ -54,7 +55,7 @@ impl Controller<'_> {
         check_request_partitions(topics.iter().map(size).fold(0, usize::saturating_add))
     }
 
-    pub(super) fn create_topic(&mut self, mut topic: NewTopic) -> TopicResult {
+    pub(super) fn create_topic(&mut self, mut topic: NewTopic) -> Found {
         self.check_new_name(&topic.name)?;
         let overrides = creation_overrides(std::mem::take(&mut topic.configs))?;
         self.check_overrides(&overrides, &Overrides::new())?;
@@ -68,7 +69,7 @@ impl Controller<'_> {
     }
 
     /// `count_before` is the cluster's number of partitions when the request began.
-    pub(super) fn grow_topic(&mut self, growth: Growth, count_before: usize) -> TopicResult {
+    pub(super) fn grow_topic(&mut self, growth: Growth, count_before: usize) -> Found {
         let topic = self.existing_topic(&growth.name)?;
         let current = topic.partitions.len();
         let added = usize::try_from(growth.count).unwrap_or(0).saturating_sub(current);
@@ -82,7 +83,7 @@ impl Controller<'_> {
         check_request_partitions(self.image.partition_count() - count_before + added)?;
         self.check_cluster_room(added)?;
 
-        let replication_factor = topic.partitions[0].replicas.len();
+        let replication_factor = topic.replication_factor();
         let partitions = match growth.assignments {
             Some(assignments) => placement::assign(&self.image, assignments, replication_factor)?,
             None => placement::spread(&self.image, added, replication_factor)?,
@@ -92,7 +93,7 @@ impl Controller<'_> {
     }
 
     pub(super) fn delete_topics(&mut self, topics: &[TopicRef]) -> Outcome {
-        let found: Vec<TopicResult> = topics.iter().map(|topic| self.find(topic)).collect();
+        let found: Vec<Found> = topics.iter().map(|topic| self.find(topic)).collect();
         let mut seen = FxHashSet::default();
         let repeated: FxHashSet<TopicId> =
             found.iter().flatten().map(|topic| topic.id).filter(|&id| !seen.insert(id)).collect();
@@ -108,7 +109,7 @@ impl Controller<'_> {
         })
     }
 
-    fn find(&self, topic: &TopicRef) -> TopicResult {
+    fn find(&self, topic: &TopicRef) -> Found {
         let unknown_id = || ApiError::new(ResponseError::UnknownTopicId, "No topic has this id.");
         match topic {
             TopicRef::Name(name) => self.existing_topic(name),
@@ -118,7 +119,7 @@ impl Controller<'_> {
 
     fn check_new_name(&self, name: &str) -> Result<(), ApiError> {
         check_topic_name(name)?;
-        if name == RESERVED_NAME {
+        if name == METADATA_TOPIC {
             return Err(ApiError::new(ResponseError::InvalidRequest, format!("The name {name} is reserved.")));
         }
         if self.image.topic(name).is_some() {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::envelope::Envelope;
 use super::folder::Folder;
 use super::names;
-use crate::types::{Offset, PartitionId};
+use crate::types::{BrokerEpoch, Offset, PartitionId};
 
 const CHECKPOINT: Envelope = Envelope { magic: *b"RWCP", version: 1 };
 const CLEAN_STOP: Envelope = Envelope { magic: *b"RWCS", version: 1 };
@@ -47,14 +47,19 @@ pub fn load(folder: &Folder) -> io::Result<Checkpoint> {
 }
 
 /// Records that everything in the folder is synced and checkpointed. Nothing may be written afterwards.
-pub fn mark_clean(folder: &Folder) -> io::Result<()> {
-    folder.directory.replace(names::CLEAN_STOP, &CLEAN_STOP.encode(&()))
+pub fn mark_clean(folder: &Folder, epoch: BrokerEpoch) -> io::Result<()> {
+    folder.directory.replace(names::CLEAN_STOP, &CLEAN_STOP.encode(&epoch))
+}
+
+/// The epoch of the run that last stopped cleanly, unless one has used the folder since.
+pub fn clean_epoch(folder: &Folder) -> io::Result<Option<BrokerEpoch>> {
+    folder.directory.read(names::CLEAN_STOP)?.map_or(Ok(None), |bytes| CLEAN_STOP.decode(&bytes))
 }
 
 /// Says whether the last stop was clean, and durably removes the marker so that it cannot vouch for later writes.
 pub fn take_clean_marker(folder: &Folder) -> io::Result<bool> {
     let Some(bytes) = folder.directory.read(names::CLEAN_STOP)? else { return Ok(false) };
-    let is_sound = CLEAN_STOP.decode::<()>(&bytes)?.is_some();
+    let is_sound = CLEAN_STOP.decode::<BrokerEpoch>(&bytes)?.is_some();
     folder.directory.remove(names::CLEAN_STOP)?;
     folder.directory.sync()?;
     Ok(is_sound)

@@ -15,13 +15,14 @@ use rustix::io::Errno;
 use super::directory::{Directory, if_present};
 use super::folder::Folder;
 use super::identity::{FORMAT_VERSION, Identity, Unreadable};
-use super::names;
+use super::{checkpoint, names};
 use crate::config::IoMode;
-use crate::types::{DirectoryId, NodeId};
+use crate::types::{BrokerEpoch, DirectoryId, NodeId};
 
 /// This node's folders, locked.
 #[derive(Debug)]
 pub struct Folders {
+    /// Empty on a node that has yet to learn it from the others.
     pub cluster_id: String,
     /// In the order of `log.dirs`.
     pub data: Vec<Arc<Folder>>,
@@ -107,9 +108,64 @@ pub fn open_folders(
     cluster_id: Option<&str>,
     io_mode: IoMode,
 ) -> Result<Folders, FolderError> {
+    open(log_dirs, metadata_dir, node_id, cluster_id, io_mode, false)
+}
+
+/// As [`open_folders`], for a node that joins others. New folders name no cluster until [`Folders::name_cluster`].
+pub fn open_folders_to_join(
+    log_dirs: &[PathBuf],
+    metadata_dir: &Path,
+    node_id: NodeId,
+    cluster_id: Option<&str>,
+    io_mode: IoMode,
+) -> Result<Folders, FolderError> {
+    open(log_dirs, metadata_dir, node_id, cluster_id, io_mode, true)
+}
+
+impl Folders {
+    /// Stamps the folders that name no cluster yet.
+    pub fn name_cluster(&mut self, cluster_id: &str) -> Result<(), FolderError> {
+        for folder in self.data.iter().chain([&self.metadata]) {
+            let bytes = folder.directory.read(names::IDENTITY).map_err(at(&folder.path))?.unwrap_or_default();
+            let identity = Identity::decode(&bytes).map_err(|_| at(&folder.path)(Problem::DamagedIdentity))?;
+            if identity.cluster_id.is_empty() {
+                let named = Identity { cluster_id: cluster_id.to_owned(), ..identity };
+                folder.directory.replace(names::IDENTITY, named.encode().as_bytes()).map_err(at(&folder.path))?;
+            }
+        }
+        cluster_id.clone_into(&mut self.cluster_id);
+        Ok(())
+    }
+
+    pub fn hold_partitions(&self) -> Result<bool, FolderError> {
+        let mut is_found = false;
+        for folder in &self.data {
+            let look = |name: &str| is_found |= names::parse_partition_folder(name).is_some();
+            Directory::open(&folder.path).and_then(|directory| directory.list(look)).map_err(at(&folder.path))?;
+        }
+        Ok(is_found)
+    }
+
+    /// The epoch at which the last run stopped cleanly, if every folder says so.
+    pub fn clean_epoch(&self) -> Result<Option<BrokerEpoch>, FolderError> {
+        let epochs = self.data.iter().map(|folder| checkpoint::clean_epoch(folder).map_err(at(&folder.path)));
+        Ok(epochs.collect::<Result<Vec<_>, _>>()?.into_iter().min().flatten())
+    }
+}
+
+fn open(
+    log_dirs: &[PathBuf],
+    metadata_dir: &Path,
+    node_id: NodeId,
+    cluster_id: Option<&str>,
+    io_mode: IoMode,
+    is_joining: bool,
+) -> Result<Folders, FolderError> {
     let (paths, metadata_slot) = distinct_paths(log_dirs, metadata_dir)?;
     let found = paths.iter().map(|path| inspect(path).map_err(at(path))).collect::<Result<Vec<_>, _>>()?;
     let cluster_id = agree_on_cluster(&paths, &found, node_id, cluster_id)?;
+    // A cluster id is written like any other id.
+    let cluster_id = cluster_id.or((!is_joining).then(|| DirectoryId::random().to_string())).unwrap_or_default();
 
     // Starting with empty metadata, say after `log.dirs` was reordered, would make a stray of every partition.
     let holds_metadata = |slot: &usize| found[*slot].as_ref().is_some_and(|folder| folder.holds_metadata);
@@ -121,7 +177,8 @@ pub fn open_folders(
 
     let mut data = Vec::new();
     for (path, inspected) in paths.iter().zip(found) {
-        let fresh = Identity { cluster_id: cluster_id.clone(), node_id, directory_id: DirectoryId::random() };
+        let stamp = if is_joining { String::new() } else { cluster_id.clone() };
+        let fresh = Identity { cluster_id: stamp, node_id, directory_id: DirectoryId::random() };
         data.push(Arc::new(claim(path, inspected, &fresh, io_mode).map_err(at(path))?));
     }
     update_rosters(&data, &rosters)?;
@@ -223,23 +280,23 @@ fn require_empty(directory: &Directory) -> Result<(), Problem> {
     foreign.map_or(Ok(()), |name| Err(Problem::Foreign(name)))
 }
 
-/// Checks the identities against the settings and each other, and gives the cluster's id.
+/// Checks the identities against the settings and each other, and gives the cluster's id if any names it.
 fn agree_on_cluster(
     paths: &[PathBuf],
     found: &[Option<Inspected>],
     node_id: NodeId,
     configured: Option<&str>,
-) -> Result<String, FolderError> {
+) -> Result<Option<String>, FolderError> {
     let stamped: Vec<(&PathBuf, &Identity)> =
         paths.iter().zip(found).filter_map(|(path, found)| Some((path, found.as_ref()?.identity.as_ref()?))).collect();
-    let (expected, named_by) = match (configured, stamped.first()) {
+    let (expected, named_by) = match (configured, stamped.iter().find(|(_, identity)| !identity.cluster_id.is_empty()))
+    {
         (Some(cluster_id), _) => (cluster_id.to_owned(), "CLUSTER_ID".to_owned()),
         (None, Some((path, identity))) => (identity.cluster_id.clone(), path.display().to_string()),
-        // A cluster id is written like any other id.
-        (None, None) => return Ok(DirectoryId::random().to_string()),
+        (None, None) => Default::default(),
     };
     for (slot, (path, identity)) in stamped.iter().enumerate() {
-        if identity.cluster_id != expected {
+        if identity.cluster_id != expected && !identity.cluster_id.is_empty() {
             return Err(at(path)(Problem::OtherCluster { found: identity.cluster_id.clone(), expected, named_by }));
         }
         if identity.node_id != node_id {
@@ -250,7 +307,7 @@ fn agree_on_cluster(
             return Err(at(path)(Problem::Copy(original.to_path_buf())));
         }
     }
-    Ok(expected)
+    Ok(Some(expected).filter(|id| !id.is_empty()))
 }
 
 fn claim(path: &Path, inspected: Option<Inspected>, fresh: &Identity, io_mode: IoMode) -> Result<Folder, Problem> {

@@ -11,7 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::fs::{AtFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 
-pub use super::claim::{FolderError, Folders, open_folders};
+pub use super::claim::{FolderError, Folders, open_folders, open_folders_to_join};
 use super::directory::Directory;
 use super::names;
 use crate::config::IoMode;

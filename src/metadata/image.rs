@@ -23,11 +23,7 @@ use crate::types::{NodeId, PartitionId, TopicId};
 type FastMap<K, V> = GenericHashMap<K, V, FxBuildHasher, DefaultSharedPtr>;
 
 /// The broker settings that can change while it runs.
-pub const THROTTLE_KEYS: [&str; 3] = [
-    "leader.replication.throttled.rate",
-    "follower.replication.throttled.rate",
-    "replica.alter.log.dirs.io.max.bytes.per.second",
-];
+pub const THROTTLE_KEYS: [&str; 2] = ["leader.replication.throttled.rate", "follower.replication.throttled.rate"];
 
 /// How fast one broker may copy the replicas that their topics list as throttled. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,6 +59,21 @@ pub struct Delta {
     pub has_brokers: bool,
     /// Topics that only the old image has, as it had them.
     pub deleted: Vec<Arc<Topic>>,
+}
+
+impl Delta {
+    /// Compares two images topic by topic, for one who missed the records between them.
+    pub fn between(before: &Image, after: &Image) -> Self {
+        let is_same = |topic: &Arc<Topic>| {
+            before.topic_by_id(topic.id).is_some_and(|old| Arc::ptr_eq(old, topic) || old == topic)
+        };
+        Self {
+            changed: after.topics().filter(|topic| !is_same(topic)).map(|topic| topic.id).collect(),
+            partitions: Vec::new(),
+            has_brokers: before.brokers != after.brokers || before.broker_overrides != after.broker_overrides,
+            deleted: before.topics().filter(|topic| after.topic_by_id(topic.id).is_none()).cloned().collect(),
+        }
+    }
 }
 
 /// What the records applied so far have touched.
@@ -114,7 +125,7 @@ impl Image {
 
     /// The rates in force on a broker: its own, or else the defaults.
     pub fn throttles(&self, broker: NodeId) -> Throttles {
-        let [leader_bytes_per_second, follower_bytes_per_second, _] = THROTTLE_KEYS.map(|key| {
+        let [leader_bytes_per_second, follower_bytes_per_second] = THROTTLE_KEYS.map(|key| {
             let value = [Some(broker), None].into_iter().find_map(|scope| self.broker_overrides(scope)?.get(key));
             value?.trim().parse().ok()
         });
@@ -249,14 +260,6 @@ impl Image {
                     touched.partitions.entry(id).or_default().extend(changes.iter().map(|change| change.index));
                 }
             }
-            Record::LeaderRestarted(leader) => {
-                let is_led = |topic: &&Arc<Topic>| topic.partitions.iter().any(|it| it.leader == Some(leader));
-                let led: Vec<TopicId> = self.topics().filter(is_led).map(|topic| topic.id).collect();
-                for id in led {
-                    self.edit_topic(id, |topic| start_epochs(topic, leader))?;
-                    touched.topics.insert(id);
-                }
-            }
             Record::Topic { id, name, partitions, overrides } => {
                 if self.topic(&name).is_some() || self.topic_by_id(id).is_some() {
                     return Err(ImageError::TopicExists(name));
@@ -328,13 +331,4 @@ fn change_partitions(topic: &mut Topic, changes: &[PartitionChange], states: &[P
         *partition = Partition { leader_epoch, partition_epoch, ..states.get(change.state)?.clone() };
     }
     Some(())
-}
-
-fn start_epochs(topic: &mut Topic, leader: NodeId) {
-    for index in 0..topic.partitions.len() {
-        if let Some(partition) = topic.partitions.get_mut(index).filter(|it| it.leader == Some(leader)) {
-            partition.leader_epoch.0 += 1;
-            partition.partition_epoch.0 += 1;
-        }
-    }
 }

@@ -17,7 +17,7 @@ const CHUNK_PARTITIONS: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Partition {
     pub leader: Option<NodeId>,
-    /// Rises when the leader changes or restarts, and when a replica is taken away. Not when only the ISR changes.
+    /// Rises when the leader changes, and when a replica is taken away. Not when only the ISR changes.
     pub leader_epoch: LeaderEpoch,
     /// Rises with every change.
     pub partition_epoch: PartitionEpoch,
@@ -45,6 +45,11 @@ impl Partition {
 
     pub fn is_reassigning(&self) -> bool {
         !self.adding.is_empty() || !self.removing.is_empty()
+    }
+
+    /// The number of replicas, less those that a reassignment is still adding.
+    pub fn replication_factor(&self) -> usize {
+        self.replicas.len().saturating_sub(self.adding.len())
     }
 
     /// Whether the two differ in nothing but their epochs.

@@ -30,8 +30,6 @@ pub enum Record {
     Cluster { id: String, feature_level: u16 },
     /// Replaces any earlier registration of the same node.
     Broker(Broker),
-    /// Starts a new leader epoch on every partition that this broker leads.
-    LeaderRestarted(NodeId),
     /// Creates a topic.
     Topic { id: TopicId, name: Arc<str>, partitions: Arc<[Partition]>, overrides: Overrides },
     /// Adds partitions after a topic's last one.
@@ -155,30 +153,29 @@ mod tests {
             endpoints: vec![Endpoint { listener: "L".into(), host: "h".into(), port: 9 }],
         };
         let (states, change) = (vec![Partition::default()], PartitionChange { index: 3, state: 0, starts_epoch: true });
-        let cases: [(Record, &[u8]); 11] = [
+        let cases: [(Record, &[u8]); 10] = [
             (Record::Cluster { id: "id".into(), feature_level: 1 }, b"\x00\x02id\x01"),
             (
                 Record::Broker(broker),
                 b"\x01\x02\x04\x10this-incarnation\x01\x10directory-of-one\x01\x01r\x01\x01L\x01h\x09\x02\x01\x00",
             ),
-            (Record::LeaderRestarted(NodeId(1)), b"\x02\x02"),
             (
                 Record::Topic { id: topic, name: "t".into(), partitions: partitions.clone(), overrides: [].into() },
-                b"\x03\x10topic-identifier\x01t\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02\x01\x08\x00\x00\x00\x00\x00",
+                b"\x02\x10topic-identifier\x01t\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02\x01\x08\x00\x00\x00\x00\x00",
             ),
             (
                 Record::PartitionsAdded { topic, partitions },
-                b"\x04\x10topic-identifier\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02\x01\x08\x00\x00\x00\x00",
+                b"\x03\x10topic-identifier\x01\x01\x02\x04\x06\x02\x02\x08\x01\x02\x01\x08\x00\x00\x00\x00",
             ),
-            (Record::TopicOverrides { topic, overrides: overrides.clone() }, b"\x05\x10topic-identifier\x01\x01k\x01v"),
-            (Record::TopicDeleted(topic), b"\x06\x10topic-identifier"),
-            (Record::ProducerIds { next: 1000 }, b"\x07\xd0\x0f"),
+            (Record::TopicOverrides { topic, overrides: overrides.clone() }, b"\x04\x10topic-identifier\x01\x01k\x01v"),
+            (Record::TopicDeleted(topic), b"\x05\x10topic-identifier"),
+            (Record::ProducerIds { next: 1000 }, b"\x06\xd0\x0f"),
             (
                 Record::PartitionsChanged { states, topics: vec![(topic, vec![change])] },
-                b"\x08\x01\0\0\0\0\0\0\0\0\0\0\x01\x10topic-identifier\x01\x06\x00\x01",
+                b"\x07\x01\0\0\0\0\0\0\0\0\0\0\x01\x10topic-identifier\x01\x06\x00\x01",
             ),
-            (Record::BrokerUnregistered(NodeId(1)), b"\x09\x02"),
-            (Record::BrokerOverrides { broker: None, overrides }, b"\x0a\x00\x01\x01k\x01v"),
+            (Record::BrokerUnregistered(NodeId(1)), b"\x08\x02"),
+            (Record::BrokerOverrides { broker: None, overrides }, b"\x09\x00\x01\x01k\x01v"),
         ];
         for (record, body) in cases {
             let (records, stored) = (vec![record], [b"\x01\x01", body].concat());

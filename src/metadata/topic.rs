@@ -29,6 +29,11 @@ pub struct Topic {
 }
 
 impl Topic {
+    /// That of its first partition, which new ones get too.
+    pub fn replication_factor(&self) -> usize {
+        self.partitions.get(0).map_or(0, Partition::replication_factor)
+    }
+
     /// Finds a partition by an index from the wire, which may be anything.
     pub fn partition(&self, index: i32) -> Option<&Partition> {
         self.partitions.get(usize::try_from(index).ok()?)

@@ -1,133 +1,247 @@
-//! Takes commands through the controller, Raft and the store, to a new image.
-//!
-//! - The image changes only by applying committed entries, as they were stored. A restart rebuilds the same one.
-//! - A command's records are one entry, so a crash keeps all of them or none.
+//! Runs the node on a thread of its own: brings it ticks and events, and carries out its effects.
 
+use std::collections::HashMap;
+use std::net::TcpListener;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use raft::storage::MemStorage;
-use raft::{RawNode, Storage};
+use kafka_protocol::ResponseError;
 
-use super::QuorumError;
-use super::store::{Member, Store};
-use crate::config::BrokerConfig;
-use crate::controller::{Command, Controller, Outcome};
-use crate::metadata::{Broker, Delta, Endpoint, FEATURE_LEVEL, Image, Record};
+use super::disk::{Disk, Log};
+use super::links::{LinkEvent, Links};
+use super::{Effect, Input, Milestone, QuorumError, QuorumNode, Request, Setup, TICK_MS};
+use crate::controller::{Command, Outcome};
+use crate::metadata::{Delta, Image};
 use crate::protocol::ApiError;
-use crate::types::{BrokerEpoch, DirectoryId, TopicId};
+use crate::types::PartitionId;
 
-/// How many terms the log may span. The record of a restart is tiny, but replaying it visits every partition.
-pub(super) const TERMS_BETWEEN_SNAPSHOTS_MAX: u64 = 16;
+/// How many events may wait for the thread. When it is full, connections are not read and commands are turned away.
+const QUEUE_MAX_EVENTS: usize = 4096;
+const TICK: Duration = Duration::from_millis(TICK_MS);
 
-/// The leader of a quorum of one.
-pub(super) struct Driver {
-    config: Arc<BrokerConfig>,
-    node: RawNode<MemStorage>,
-    store: Store,
-    image: Arc<Image>,
+/// Receives each new image, on the quorum's thread.
+pub type Publish = Box<dyn FnMut(Arc<Image>, Delta) + Send>;
+
+/// Receives the answer to one command: on the quorum's thread, or inside `submit` if the command is turned away.
+pub type Reply = Box<dyn FnOnce(Result<Outcome, ApiError>) + Send>;
+
+/// Receives each milestone, or the error after which the node must end, on the quorum's thread.
+pub type Report = Box<dyn FnMut(Result<Milestone, QuorumError>) + Send>;
+
+pub(super) enum Event {
+    Input(Input),
+    Submit(Request, Promise),
+    Link(LinkEvent),
+    Failed(QuorumError),
+    End,
 }
 
-impl Driver {
-    /// Loads the log, wins the election and registers this broker. The vote and the registration share one sync.
-    pub fn start(
-        config: Arc<BrokerConfig>,
-        folder: &Path,
-        cluster_id: String,
-        directory: DirectoryId,
-        endpoints: Vec<Endpoint>,
-    ) -> Result<Self, QuorumError> {
-        let member = Member { node: config.node_id, directory };
-        let founding = Record::Cluster { id: cluster_id.clone(), feature_level: FEATURE_LEVEL };
-        let (store, history) = Store::open(folder, member, founding)?;
-        let (image, _) = Image::default().apply(history, &config)?;
-        if store.voters() != [member] || image.cluster_id() != cluster_id {
-            let (found, expected) = (describe(store.voters(), image.cluster_id()), describe(&[member], &cluster_id));
-            return Err(QuorumError::Foreign { path: store.path(), found, expected });
+/// A reply that is made even if its command is dropped undecided.
+pub(super) struct Promise(Option<Reply>);
+
+impl Promise {
+    fn keep(&mut self, outcome: Result<Outcome, ApiError>) {
+        if let Some(reply) = self.0.take() {
+            reply(outcome);
         }
+    }
 
-        // What the only voter has stored, a majority has, whatever commit index was last noted.
-        let memory = store.memory();
-        let applied = memory.last_index()?;
-        memory.wl().mut_hard_state().commit = applied;
-        let settings =
-            raft::Config { id: member.raft_id(), applied, pre_vote: true, check_quorum: true, ..Default::default() };
-        let mut node = RawNode::new(&settings, memory, &slog::Logger::root(slog::Discard, slog::o!()))?;
-        node.campaign()?;
+    fn give_up(&mut self, message: &'static str) {
+        self.keep(Err(ApiError::new(ResponseError::RequestTimedOut, message)));
+    }
+}
 
-        // The index of the registration's entry, which no other run of any broker can have.
-        let epoch = BrokerEpoch(node.raft.raft_log.last_index().cast_signed() + 1);
-        let broker = Broker {
-            id: config.node_id,
-            epoch,
-            directories: vec![directory],
-            rack: config.rack.clone(),
-            endpoints,
-            min_insync_replicas: config.topic_defaults.min_insync_replicas,
-            ..Broker::default()
+impl Drop for Promise {
+    fn drop(&mut self) {
+        self.give_up("The broker is shutting down.");
+    }
+}
+
+/// The newest image, and who is told of the next.
+#[derive(Default)]
+struct Outlet {
+    image: Arc<Image>,
+    publish: Option<Publish>,
+}
+
+/// The running quorum.
+pub struct Quorum {
+    handle: QuorumHandle,
+    outlet: Arc<Mutex<Outlet>>,
+    thread: JoinHandle<()>,
+}
+
+/// The way to the controller, from any thread of any node.
+#[derive(Clone)]
+pub struct QuorumHandle {
+    events: SyncSender<Event>,
+}
+
+impl Quorum {
+    /// Opens the log in `folder`, and sets out to join or found the cluster. The caller holds the parent's lock.
+    pub fn start(
+        setup: Setup,
+        folder: &Path,
+        listeners: Vec<TcpListener>,
+        report: Report,
+    ) -> Result<Self, QuorumError> {
+        let cluster = &setup.config.cluster;
+        // A live peer is heard on each of its connections once in every heartbeat interval.
+        let silence_max_ms = cluster.broker_session_timeout_ms.max(2 * cluster.broker_heartbeat_interval_ms + 2000);
+        let (log, frames) = Log::open(folder)?;
+        let (node, effects) = QuorumNode::start(setup, frames)?;
+
+        let (events, queue) = mpsc::sync_channel(QUEUE_MAX_EVENTS);
+        let links = Links::start(listeners, Duration::from_millis(silence_max_ms), events.clone());
+        let (links, disk) = (links.map_err(QuorumError::Thread)?, log.start(events.clone())?);
+        let outlet = Arc::<Mutex<Outlet>>::default();
+        let mut driver =
+            Driver { node, links, disk, outlet: outlet.clone(), report, promises: HashMap::new(), last_token: 0 };
+        let run = move || {
+            driver.carry_out(effects);
+            let ended = driver.serve(&queue);
+            drop(queue);
+            driver.disk.finish();
+            if let Err(error) = ended {
+                (driver.report)(Err(error));
+            }
         };
-        let mut driver = Driver { config, node, store, image: Arc::new(image) };
-        driver.propose(vec![Command::RegisterBroker(broker)]);
-        driver.commit()?;
-        Ok(driver)
+        let thread = thread::Builder::new().name("quorum".to_owned()).spawn(run).map_err(QuorumError::Thread)?;
+        Ok(Self { handle: QuorumHandle { events }, outlet, thread })
+    }
+
+    pub fn handle(&self) -> QuorumHandle {
+        self.handle.clone()
     }
 
     pub fn image(&self) -> Arc<Image> {
-        Arc::clone(&self.image)
+        self.outlet.lock().expect("a panic aborts").image.clone()
     }
 
-    /// Decides the commands and proposes their records. The outcomes hold only once `commit` has returned.
-    pub fn propose(&mut self, commands: Vec<Command>) -> Vec<Result<Outcome, ApiError>> {
-        let mut draw_topic_id = TopicId::random;
-        let mut controller = Controller::new(Image::clone(&self.image), &self.config, &mut draw_topic_id);
-        let decide = |command| {
-            let decision = controller.decide(command);
-            if !decision.records.is_empty() {
-                let entry = Record::encode_all(&decision.records);
-                self.node.propose(Vec::new(), entry).expect("the only voter is always the leader");
-            }
-            decision.outcome
-        };
-        commands.into_iter().map(decide).collect()
-    }
-
-    /// Stores and applies all that was proposed. Gives `None` if the image is the same as before.
-    pub fn commit(&mut self) -> Result<Option<Delta>, QuorumError> {
-        let mut committed = Vec::new();
-        while self.node.has_ready() {
-            let mut ready = self.node.ready();
-            if ready.must_sync() {
-                self.store.persist(ready.hs(), ready.entries())?;
-            }
-            committed.extend(ready.take_committed_entries());
-            let mut persisted = self.node.advance(ready);
-            if let Some(index) = persisted.commit_index() {
-                self.store.note_commit(index)?;
-            }
-            committed.extend(persisted.take_committed_entries());
-            self.node.advance_apply();
+    /// Gives `publish` all that has changed since `known`, and every later image. The broker may then be unfenced.
+    pub fn serve(&self, known: &Arc<Image>, mut publish: Publish) {
+        let mut outlet = self.outlet.lock().expect("a panic aborts");
+        if !Arc::ptr_eq(known, &outlet.image) {
+            publish(outlet.image.clone(), Delta::between(known, &outlet.image));
         }
-        let log = &self.node.raft.raft_log;
-        assert_eq!(log.applied, log.last_index(), "the only voter commits whatever it has stored");
-        if committed.is_empty() {
-            return Ok(None);
-        }
-
-        let records = committed.iter().flat_map(|entry| Record::decode_all(&entry.data).expect("we encoded it"));
-        let (image, delta) = self.image.apply(records, &self.config)?;
-        self.image = Arc::new(image);
-        Ok(Some(delta))
+        outlet.publish = Some(publish);
+        drop(outlet);
+        self.tell(Event::Input(Input::Ready));
     }
 
-    /// Keeps the log short, and with it the next start.
-    pub fn snapshot_if_due(&mut self) -> Result<(), QuorumError> {
-        let is_large = self.store.entries_bytes() >= self.config.metadata_snapshot_threshold_bytes.max(1);
-        let is_old = self.node.raft.term - self.store.snapshot_term() >= TERMS_BETWEEN_SNAPSHOTS_MAX;
-        if is_large || is_old { self.store.snapshot(&self.image.to_records()) } else { Ok(()) }
+    /// Has other brokers take over from these replicas.
+    pub fn report_offline(&self, partitions: Vec<PartitionId>) {
+        self.tell(Event::Input(Input::Offline(partitions)));
+    }
+
+    /// Hands leadership over. [`Milestone::Relieved`] follows within a few seconds, whatever the others do.
+    pub fn resign(&self) {
+        self.tell(Event::Input(Input::Stop));
+    }
+
+    /// Ends the thread. Commands that are still under way, and later ones, time out.
+    pub fn stop(self) {
+        self.tell(Event::End);
+        if let Err(panic) = self.thread.join() {
+            std::panic::resume_unwind(panic);
+        }
+    }
+
+    fn tell(&self, event: Event) {
+        // If the thread has ended, it has reported why.
+        let _ = self.handle.events.send(event);
     }
 }
 
-fn describe(members: &[Member], cluster_id: &str) -> String {
-    let describe = |member: &Member| format!("node {} (directory {})", member.node, member.directory);
-    format!("{} of cluster {cluster_id}", members.iter().map(describe).collect::<Vec<_>>().join(" and "))
+impl QuorumHandle {
+    /// Queues a command without blocking. `reply` is called exactly once.
+    ///
+    /// On success, the change has been published on this node. `RequestTimedOut` means that the outcome is unknown:
+    /// the change may still be made. Any other error is a refusal, and nothing changed.
+    pub fn submit(&self, command: Command, reply: Reply) {
+        self.ask(Request::Change(command), reply);
+    }
+
+    /// As [`submit`](Self::submit), for any request.
+    pub fn ask(&self, request: Request, reply: Reply) {
+        let event = Event::Submit(request, Promise(Some(reply)));
+        if let Err(TrySendError::Full(Event::Submit(_, mut promise))) = self.events.try_send(event) {
+            promise.give_up("Too many changes to the metadata are waiting. Try again.");
+        }
+    }
+}
+
+struct Driver {
+    node: QuorumNode,
+    links: Links,
+    disk: Disk,
+    outlet: Arc<Mutex<Outlet>>,
+    report: Report,
+    promises: HashMap<u64, Promise>,
+    last_token: u64,
+}
+
+impl Driver {
+    fn serve(&mut self, queue: &Receiver<Event>) -> Result<(), QuorumError> {
+        let mut next_tick = Instant::now() + TICK;
+        loop {
+            match queue.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
+                Ok(Event::Input(input)) => self.step(input)?,
+                Ok(Event::Submit(request, promise)) => {
+                    self.last_token += 1;
+                    self.promises.insert(self.last_token, promise);
+                    self.step(Input::Submit { token: self.last_token, request })?;
+                }
+                Ok(Event::Link(event)) => {
+                    if let Some((message, _share)) = self.links.on_event(event) {
+                        self.step(Input::Message(message))?;
+                    }
+                }
+                Ok(Event::Failed(error)) => return Err(error),
+                Ok(Event::End) => return Ok(()),
+                Err(_) => {}
+            }
+            let now = Instant::now();
+            if now >= next_tick {
+                next_tick = (next_tick + TICK).max(now + TICK / 2);
+                self.step(Input::Tick)?;
+            }
+            for input in std::mem::take(&mut self.links.inputs) {
+                self.step(input)?;
+            }
+        }
+    }
+
+    fn step(&mut self, input: Input) -> Result<(), QuorumError> {
+        let effects = self.node.step(input)?;
+        self.carry_out(effects);
+        Ok(())
+    }
+
+    fn carry_out(&mut self, effects: Vec<Effect>) {
+        let mut writes = Vec::new();
+        for effect in effects {
+            match effect {
+                Effect::Send(target, message) => self.links.send(target, &message),
+                Effect::Probe(address) => self.links.probe(address),
+                Effect::Disconnect(reason) => self.links.disconnect(&reason),
+                Effect::Write(write) => writes.push(write),
+                Effect::Publish(image, delta) => {
+                    let mut outlet = self.outlet.lock().expect("a panic aborts");
+                    outlet.image = image.clone();
+                    if let Some(publish) = &mut outlet.publish {
+                        publish(image, delta);
+                    }
+                }
+                Effect::Answer { token, outcome } => {
+                    self.promises.remove(&token).expect("a request is answered once").keep(outcome);
+                }
+                Effect::Reached(milestone) => (self.report)(Ok(milestone)),
+            }
+        }
+        self.disk.write(writes);
+    }
 }

@@ -39,17 +39,16 @@ pub(super) struct Journal {
 }
 
 /// A frame that passed its checks.
-pub(super) struct Frame<'a> {
-    pub position: u64,
-    pub payload: &'a [u8],
+struct Frame<'a> {
+    payload: &'a [u8],
     synced_bytes: u64,
 }
 
 impl Journal {
-    /// Opens the folder's journal, if it has one, and shows `visit` every frame. Only then is a torn tail cut.
+    /// Opens the folder's journal, if it has one, and shows `visit` every payload. Only then is a torn tail cut.
     pub fn open(
         folder: &Path,
-        mut visit: impl FnMut(Frame<'_>) -> Result<(), QuorumError>,
+        mut visit: impl FnMut(&[u8]) -> Result<(), QuorumError>,
     ) -> Result<Option<Journal>, QuorumError> {
         let path = folder.join(FILE_NAME);
         let mut file = match File::options().read(true).write(true).open(&path) {
@@ -64,7 +63,7 @@ impl Journal {
         while let Some(frame) = frame_at(&bytes, end) {
             end += FRAME_HEADER_BYTES + frame.payload.len();
             synced_bytes = frame.synced_bytes;
-            visit(frame)?;
+            visit(frame.payload)?;
         }
         let size_bytes = end as u64;
         let mut later_frames = (end..bytes.len()).filter_map(|position| frame_at(&bytes, position));
@@ -161,7 +160,7 @@ fn frame_at(bytes: &[u8], position: usize) -> Option<Frame<'_>> {
     }
     let payload = rest.get(..fields.get_u32() as usize)?;
     let synced_bytes = fields.get_u64();
-    (crc32c::crc32c(payload) == fields.get_u32()).then_some(Frame { position, payload, synced_bytes })
+    (crc32c::crc32c(payload) == fields.get_u32()).then_some(Frame { payload, synced_bytes })
 }
 
 /// Covers the position, so that a frame which turns up anywhere else is not believed.
@@ -180,8 +179,8 @@ mod tests {
     fn reopen(folder: &Path, bytes: &[u8]) -> Result<Vec<Vec<u8>>, QuorumError> {
         fs::write(folder.join(FILE_NAME), bytes).unwrap();
         let mut payloads = Vec::new();
-        Journal::open(folder, |frame| {
-            payloads.push(frame.payload.to_vec());
+        Journal::open(folder, |payload| {
+            payloads.push(payload.to_vec());
             Ok(())
         })?;
         Ok(payloads)

@@ -1,202 +1,302 @@
-//! Raft's durable state: a snapshot, the entries after it, and the term, vote and commit index.
+//! Raft's state: as frames for the disk, and as the copy in memory that Raft reads.
 //!
-//! All of it lives in one journal, whose first frame is the snapshot. Taking a snapshot replaces the journal, which
-//! drops the entries that it covers in the same atomic step. Raft reads from a copy in memory.
+//! - The first frame is the base, with the snapshot. Replacing all frames drops the covered entries in one step.
+//! - Every prefix of the frames is a sound state, so a crash may cut the unsynced ones anywhere.
+//! - The image changes only by applying committed entries, as they were stored. A restart rebuilds the same one.
 
-use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use raft::Storage;
-use raft::prelude::{Entry, EntryType, HardState, Snapshot};
-use raft::storage::MemStorage;
+use bytes::Bytes;
+use raft::prelude::{Entry, EntryType, HardState};
+use raft::{GetEntriesContext, RaftState, StorageError};
 use serde::{Deserialize, Serialize};
 
-use super::QuorumError;
-use super::journal::{FILE_NAME, Frame, Journal};
-use crate::metadata::Record;
+use super::members::{MemberChange, Membership};
+use super::{QuorumError, blob};
+use crate::config::BrokerConfig;
+use crate::metadata::{Delta, Image, Record};
 use crate::types::{DirectoryId, NodeId};
 
-/// A node of the quorum, on one disk.
+/// What an entry takes beside its payload, so that empty ones too lead to a snapshot.
+const ENTRY_OVERHEAD_BYTES: u64 = 32;
+
+/// Whose log this is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Member {
+pub struct Owner {
     pub node: NodeId,
+    /// The id of the log folder that holds it.
+    pub folder: DirectoryId,
+    /// Drawn with the log, not with the folder: a node that lost only the log must not vote as its old self either.
     pub directory: DirectoryId,
 }
 
-impl Member {
-    /// Follows the disk, not the node: a node that lost its disk must not vote as its old self. Raft reserves zero.
-    pub fn raft_id(&self) -> u64 {
-        let (high, low) = self.directory.0.as_u64_pair();
-        (high ^ low).max(1)
+/// The effect of all entries up to an index.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub index: u64,
+    pub term: u64,
+    pub membership: Membership,
+    #[serde(with = "blob")]
+    pub records: Bytes,
+}
+
+/// What one entry does.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Payload {
+    /// The encoded records of one command, which a crash keeps or loses together.
+    Records(#[serde(with = "blob")] Bytes),
+    Members(MemberChange),
+}
+
+/// One frame of the log, in postcard. As with records, a variant is frozen, and new ones go at the end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stored {
+    /// Without a snapshot, the node has not joined a cluster yet.
+    Base {
+        owner: Owner,
+        snapshot: Option<Snapshot>,
+    },
+    /// Replaces any entries from its index on.
+    Entry {
+        index: u64,
+        term: u64,
+        payload: Payload,
+    },
+    State {
+        term: u64,
+        vote: u64,
+        commit: u64,
+    },
+}
+
+impl Payload {
+    /// A change of members travels in the context, so that Raft has no protobuf from a peer to decode.
+    pub(super) fn into_entry(self, index: u64, term: u64) -> Entry {
+        let entry = Entry { index, term, ..Entry::default() };
+        match self {
+            Self::Records(data) => Entry { data, ..entry },
+            Self::Members(change) => {
+                Entry { entry_type: EntryType::EntryConfChange, context: super::encode(&change).into(), ..entry }
+            }
+        }
+    }
+
+    pub(super) fn of(entry: &Entry) -> Self {
+        match entry.entry_type {
+            EntryType::EntryNormal => Self::Records(entry.data.clone()),
+            _ => Self::Members(postcard::from_bytes(&entry.context).expect("this node encoded it")),
+        }
     }
 }
 
-/// The payload of a frame, in postcard. As with records, a variant is frozen, and new ones go at the end.
-#[derive(Serialize, Deserialize)]
-enum Stored<'a> {
-    Snapshot { index: u64, term: u64, voters: Vec<Member>, learners: Vec<Member>, records: &'a [u8] },
-    Entry { index: u64, term: u64, records: &'a [u8] },
-    State { term: u64, vote: u64, commit: u64 },
-}
-
-impl Stored<'_> {
-    fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("every frame has a postcard form")
+impl Stored {
+    pub(super) fn entry(entry: &Entry) -> Self {
+        Self::Entry { index: entry.index, term: entry.term, payload: Payload::of(entry) }
     }
 
-    fn state(state: &HardState) -> Self {
-        Stored::State { term: state.term, vote: state.vote, commit: state.commit }
+    pub(super) fn state(state: &HardState) -> Self {
+        Self::State { term: state.term, vote: state.vote, commit: state.commit }
     }
 }
 
-/// The state of one member.
+/// The state after the last applied entry.
+#[derive(Default)]
+pub(super) struct Applied {
+    pub index: u64,
+    pub term: u64,
+    pub image: Arc<Image>,
+    pub membership: Membership,
+}
+
+impl Applied {
+    pub fn from_snapshot(snapshot: &Snapshot, config: &BrokerConfig) -> Result<Self, QuorumError> {
+        let (image, _) = Image::default().apply(Record::decode_all(&snapshot.records)?, config)?;
+        let Snapshot { index, term, membership, .. } = snapshot;
+        Ok(Self { index: *index, term: *term, image: Arc::new(image), membership: membership.clone() })
+    }
+
+    fn to_snapshot(&self) -> Snapshot {
+        let records = Record::encode_all(&self.image.to_records()).into();
+        Snapshot { index: self.index, term: self.term, membership: self.membership.clone(), records }
+    }
+
+    /// Applies `entries` after `records`. Gives the delta, unless there was no record, and the changes of members.
+    pub fn advance(
+        &mut self,
+        mut records: Vec<Record>,
+        entries: &[Entry],
+        config: &BrokerConfig,
+    ) -> Result<(Option<Delta>, Vec<MemberChange>), QuorumError> {
+        let mut changes = Vec::new();
+        for entry in entries {
+            match Payload::of(entry) {
+                Payload::Records(bytes) => records.extend(Record::decode_all(&bytes)?),
+                Payload::Members(change) => changes.push(change),
+            }
+            (self.index, self.term) = (entry.index, entry.term);
+        }
+        changes.iter().for_each(|change| self.membership.apply(change));
+        if records.is_empty() {
+            return Ok((None, changes));
+        }
+        let (image, delta) = self.image.apply(records, config)?;
+        self.image = Arc::new(image);
+        Ok((Some(delta), changes))
+    }
+}
+
+/// What has been written, or is on its way to the disk.
 pub(super) struct Store {
-    folder: PathBuf,
-    /// `None` until a new cluster's first write, which creates it, so that founding costs no sync of its own.
-    journal: Option<Journal>,
-    /// The frames for the next write.
-    unwritten: Vec<Vec<u8>>,
-    memory: MemStorage,
-    voters: Vec<Member>,
-    learners: Vec<Member>,
-    snapshot_term: u64,
-    entries_bytes: u64,
+    pub owner: Owner,
+    pub state: HardState,
+    pub applied: Applied,
+    base_index: u64,
+    pub base_term: u64,
+    entries: Vec<Entry>,
+    /// The size of the entries that were added since the base was written.
+    pub added_bytes: u64,
 }
 
 impl Store {
-    /// Loads the folder's state, and gives the records of its snapshot and of every entry.
-    /// If there is none, the state is a new cluster's: `founder` is its only voter, and `founding` its history.
-    pub fn open(folder: &Path, founder: Member, founding: Record) -> Result<(Store, Vec<Record>), QuorumError> {
-        let mut store = Store {
-            folder: folder.to_owned(),
-            journal: None,
-            unwritten: Vec::new(),
-            memory: MemStorage::new(),
-            voters: vec![founder],
-            learners: Vec::new(),
-            snapshot_term: 0,
-            entries_bytes: 0,
+    pub fn empty(owner: Owner) -> Self {
+        let (state, applied, entries) = Default::default();
+        Self { owner, state, applied, base_index: 0, base_term: 0, entries, added_bytes: 0 }
+    }
+
+    /// Gives `None` if there are no frames.
+    pub fn load(frames: Vec<Stored>, config: &BrokerConfig) -> Result<Option<Self>, QuorumError> {
+        let mut frames = frames.into_iter();
+        let (mut store, snapshot) = match frames.next() {
+            None => return Ok(None),
+            Some(Stored::Base { owner, snapshot }) => (Self::empty(owner), snapshot),
+            Some(_) => return Err(QuorumError::Disordered),
         };
         let mut records = Vec::new();
-        store.journal = Journal::open(folder, |frame| store.load(&frame, &mut records))?;
-        if store.journal.is_none() {
-            records.push(founding);
-            store.begin_journal(1, 1, &records)?;
+        if let Some(Snapshot { index, term, membership, records: bytes }) = snapshot {
+            records = Record::decode_all(&bytes)?;
+            store.restart(Applied { index, term, membership, image: Arc::default() });
         }
-        Ok((store, records))
+        for frame in frames {
+            match frame {
+                Stored::Entry { index, term, payload }
+                    if (store.state.commit + 1..=store.last() + 1).contains(&index) =>
+                {
+                    store.append(&[payload.into_entry(index, term)]);
+                }
+                Stored::State { term, vote, commit } if commit <= store.last() => {
+                    store.state =
+                        HardState { term, vote, commit: commit.max(store.base_index), ..HardState::default() };
+                }
+                _ => return Err(QuorumError::Disordered),
+            }
+        }
+
+        // The commit index is noted without a sync. But a change of members is proposed only once the one before is
+        // committed, and a node that fell two changes behind could count a majority that overlaps no other.
+        let mut changes = store.entries.iter().rev().filter(|entry| entry.entry_type != EntryType::EntryNormal);
+        store.state.commit = store.state.commit.max(changes.nth(1).map_or(0, |entry| entry.index));
+        let committed = &store.entries[..(store.state.commit - store.base_index) as usize];
+        store.applied.advance(records, committed, config)?;
+        Ok(Some(store))
     }
 
-    pub fn path(&self) -> PathBuf {
-        self.folder.join(FILE_NAME)
+    /// Drops every entry, and goes on from `applied`.
+    pub fn restart(&mut self, applied: Applied) {
+        (self.base_index, self.base_term) = (applied.index, applied.term);
+        self.state.commit = self.state.commit.max(applied.index);
+        self.state.term = self.state.term.max(applied.term);
+        self.entries.clear();
+        self.applied = applied;
     }
 
-    /// What Raft reads. It shares this store's state.
-    pub fn memory(&self) -> MemStorage {
-        self.memory.clone()
+    /// Replaces any entries from the first one's index on.
+    pub fn append(&mut self, entries: &[Entry]) {
+        let Some(first) = entries.first() else { return };
+        self.entries.truncate((first.index - self.base_index - 1) as usize);
+        self.entries.extend_from_slice(entries);
+        self.added_bytes += size_bytes(entries);
     }
 
-    pub fn voters(&self) -> &[Member] {
-        &self.voters
+    /// The entries that have not been applied.
+    pub fn unapplied(&self) -> &[Entry] {
+        &self.entries[(self.applied.index - self.base_index) as usize..]
     }
 
-    pub fn snapshot_term(&self) -> u64 {
-        self.snapshot_term
-    }
-
-    /// The size of the entries after the snapshot.
-    pub fn entries_bytes(&self) -> u64 {
-        self.entries_bytes
-    }
-
-    /// Stores a changed term or vote, and new entries, with one sync.
-    pub fn persist(&mut self, state: Option<&HardState>, entries: &[Entry]) -> Result<(), QuorumError> {
+    /// Drops the applied entries, and gives the frames that replace all earlier ones.
+    pub fn compact(&mut self) -> Vec<Stored> {
+        self.entries = self.unapplied().to_vec();
+        (self.base_index, self.base_term, self.added_bytes) = (self.applied.index, self.applied.term, 0);
+        let base =
+            Stored::Base { owner: self.owner, snapshot: (self.base_index > 0).then(|| self.applied.to_snapshot()) };
         // The term goes first, so that a tear never leaves an entry of a term that was not recorded.
-        if let Some(state) = state {
-            self.unwritten.push(Stored::state(state).encode());
-            self.memory.wl().set_hardstate(state.clone());
-        }
-        for entry in entries {
-            assert_eq!(entry.entry_type, EntryType::EntryNormal, "a quorum of one never changes its members");
-            self.unwritten.push(Stored::Entry { index: entry.index, term: entry.term, records: &entry.data }.encode());
-            self.entries_bytes += entry.data.len() as u64;
-        }
-        self.memory.wl().append(entries)?;
-        self.write_and_sync()
+        let term = Stored::State { term: self.state.term, vote: self.state.vote, commit: self.base_index };
+        let entries = self.entries.iter().map(Stored::entry);
+        [base, term].into_iter().chain(entries).chain([Stored::state(&self.state)]).collect()
     }
 
-    /// Notes the commit index. It needs no sync, and its frame is the proof that the entries before it had one.
-    pub fn note_commit(&mut self, index: u64) -> Result<(), QuorumError> {
-        self.memory.wl().mut_hard_state().commit = index;
-        let frame = Stored::state(self.memory.rl().hard_state()).encode();
-        self.journal.as_mut().expect("entries are stored before they commit").append(&[frame])
+    fn last(&self) -> u64 {
+        self.base_index + self.entries.len() as u64
     }
+}
 
-    /// Replaces every entry with `records`, which must be the effect of them all.
-    pub fn snapshot(&mut self, records: &[Record]) -> Result<(), QuorumError> {
-        let index = self.memory.last_index()?;
-        self.begin_journal(index, self.memory.term(index)?, records)?;
-        self.write_and_sync()?;
-        self.note_commit(index)
-    }
+pub(super) fn size_bytes(entries: &[Entry]) -> u64 {
+    entries.iter().map(|entry| ENTRY_OVERHEAD_BYTES + (entry.data.len() + entry.context.len()) as u64).sum()
+}
 
-    /// Makes the next write start a new journal, with this snapshot.
-    fn begin_journal(&mut self, index: u64, term: u64, records: &[Record]) -> Result<(), QuorumError> {
-        self.restart_memory(index, term)?;
-        let (voters, learners) = (self.voters.clone(), self.learners.clone());
-        let snapshot = Stored::Snapshot { index, term, voters, learners, records: &Record::encode_all(records) };
-        self.unwritten = vec![snapshot.encode(), Stored::state(self.memory.rl().hard_state()).encode()];
-        self.journal = None;
-        Ok(())
-    }
-
-    fn write_and_sync(&mut self) -> Result<(), QuorumError> {
-        let frames = std::mem::take(&mut self.unwritten);
-        match &mut self.journal {
-            Some(journal) => journal.append(&frames).and_then(|()| journal.sync()),
-            None => Journal::create(&self.folder, &frames).map(|journal| self.journal = Some(journal)),
-        }
-    }
-
-    fn restart_memory(&mut self, index: u64, term: u64) -> Result<(), QuorumError> {
-        let mut snapshot = Snapshot::default();
+impl Snapshot {
+    pub(super) fn to_raft(&self) -> raft::prelude::Snapshot {
+        let mut snapshot = raft::prelude::Snapshot { data: super::encode(self).into(), ..Default::default() };
         let metadata = snapshot.mut_metadata();
-        (metadata.index, metadata.term) = (index, term);
-        metadata.mut_conf_state().voters = self.voters.iter().map(Member::raft_id).collect();
-        metadata.mut_conf_state().learners = self.learners.iter().map(Member::raft_id).collect();
-        (self.snapshot_term, self.entries_bytes) = (term, 0);
-        Ok(self.memory.wl().apply_snapshot(snapshot)?)
+        (metadata.index, metadata.term) = (self.index, self.term);
+        metadata.set_conf_state(self.membership.to_raft());
+        snapshot
     }
 
-    fn load(&mut self, frame: &Frame<'_>, history: &mut Vec<Record>) -> Result<(), QuorumError> {
-        // The checksum was right, so what cannot be decoded was written that way.
-        let path = self.path();
-        let too_new = |problem: String| QuorumError::TooNew { path: path.clone(), problem };
-        let stored = postcard::from_bytes(frame.payload)
-            .map_err(|error| too_new(format!("it holds a frame that this build cannot read ({error})")))?;
+    pub(super) fn of(snapshot: &raft::prelude::Snapshot) -> Self {
+        postcard::from_bytes(&snapshot.data).expect("this node encoded it")
+    }
+}
 
-        let last_index = self.memory.last_index()?;
-        let has_snapshot = last_index > 0;
-        let records = match stored {
-            Stored::Snapshot { index, term, voters, learners, records } if !has_snapshot => {
-                (self.voters, self.learners) = (voters, learners);
-                self.restart_memory(index, term)?;
-                records
-            }
-            Stored::Entry { index, term, records } if has_snapshot && index == last_index + 1 => {
-                let entry = Entry { index, term, data: records.to_vec().into(), ..Entry::default() };
-                self.memory.wl().append(&[entry])?;
-                self.entries_bytes += records.len() as u64;
-                records
-            }
-            Stored::State { term, vote, commit } if has_snapshot && commit <= last_index => {
-                self.memory.wl().set_hardstate(HardState { term, vote, commit, ..HardState::default() });
-                &[]
-            }
-            _ => {
-                let problem = "a frame does not follow from those before it";
-                return Err(QuorumError::Damaged { path, position: frame.position, problem });
-            }
+impl raft::Storage for Store {
+    fn initial_state(&self) -> raft::Result<RaftState> {
+        Ok(RaftState::new(self.state.clone(), self.applied.membership.to_raft()))
+    }
+
+    fn entries(
+        &self,
+        low: u64,
+        high: u64,
+        max_bytes: impl Into<Option<u64>>,
+        _: GetEntriesContext,
+    ) -> raft::Result<Vec<Entry>> {
+        let position = |index: u64| index.checked_sub(self.base_index + 1).ok_or(StorageError::Compacted);
+        let entries = self.entries.get(position(low)? as usize..position(high)? as usize);
+        let (max_bytes, mut taken_bytes) = (max_bytes.into().unwrap_or(u64::MAX), 0);
+        let fits = |entry: &&Entry| {
+            let has_room = taken_bytes == 0 || taken_bytes < max_bytes;
+            taken_bytes += size_bytes(std::slice::from_ref(entry));
+            has_room
         };
-        history.extend(Record::decode_all(records).map_err(|error| too_new(error.to_string()))?);
-        Ok(())
+        Ok(entries.ok_or(StorageError::Unavailable)?.iter().take_while(fits).cloned().collect())
+    }
+
+    fn term(&self, index: u64) -> raft::Result<u64> {
+        match index.checked_sub(self.base_index).ok_or(StorageError::Compacted)? {
+            0 => Ok(self.base_term),
+            count => Ok(self.entries.get(count as usize - 1).ok_or(StorageError::Unavailable)?.term),
+        }
+    }
+
+    fn first_index(&self) -> raft::Result<u64> {
+        Ok(self.base_index + 1)
+    }
+
+    fn last_index(&self) -> raft::Result<u64> {
+        Ok(self.last())
+    }
+
+    /// The newest state, not the base: a member takes only a snapshot that lists it.
+    fn snapshot(&self, _: u64, _: u64) -> raft::Result<raft::prelude::Snapshot> {
+        Ok(self.applied.to_snapshot().to_raft())
     }
 }

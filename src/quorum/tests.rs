@@ -2,20 +2,26 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::sync::mpsc::channel;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
 
 use uuid::Uuid;
 
 use super::*;
+use crate::config::BrokerConfig;
 use crate::controller::tests::{create, random_command, topic};
-use crate::types::{LeaderEpoch, NodeId};
-
-const DIRECTORY: DirectoryId = DirectoryId(Uuid::from_u128(7));
+use crate::controller::{Command, Outcome};
+use crate::metadata::Image;
+use crate::protocol::ApiError;
+use crate::types::{DirectoryId, LeaderEpoch, NodeId};
 
 /// A node's folder and settings, which outlive its runs.
 struct Node {
     root: tempfile::TempDir,
     config: BrokerConfig,
+    directory: DirectoryId,
+    cluster_id: &'static str,
+    has_partitions: bool,
 }
 
 struct Run {
@@ -26,7 +32,8 @@ struct Run {
 
 impl Node {
     fn new() -> Self {
-        Node { root: tempfile::tempdir().unwrap(), config: BrokerConfig::default() }
+        let (root, directory) = (tempfile::tempdir().unwrap(), DirectoryId(Uuid::from_u128(7)));
+        Node { root, config: BrokerConfig::default(), directory, cluster_id: "cluster", has_partitions: false }
     }
 
     fn folder(&self) -> PathBuf {
@@ -37,20 +44,24 @@ impl Node {
         self.folder().join(journal::FILE_NAME)
     }
 
-    fn start_as(
-        &self,
-        cluster_id: &str,
-        directory: DirectoryId,
-        publish: Publish,
-    ) -> Result<(Quorum, Arc<Image>), QuorumError> {
-        Quorum::start(Arc::new(self.config.clone()), &self.folder(), cluster_id.into(), directory, Vec::new(), publish)
-    }
-
     fn try_start(&self) -> Result<Run, QuorumError> {
-        let (sender, published) = channel();
-        let (quorum, image) =
-            self.start_as("cluster", DIRECTORY, Box::new(move |image, _| sender.send(image).unwrap()))?;
-        Ok(Run { quorum, published, image })
+        let setup = Setup {
+            config: Arc::new(self.config.clone()),
+            seed: fastrand::u64(..),
+            folder: self.directory,
+            cluster_id: Some(self.cluster_id.to_owned()),
+            address: None,
+            has_partitions: self.has_partitions,
+            endpoints: Vec::new(),
+            directories: vec![self.directory],
+            clean_epoch: None,
+        };
+        let ((reporter, reports), (publisher, published)) = (channel(), channel());
+        let quorum = Quorum::start(setup, &self.folder(), Vec::new(), Box::new(move |it| reporter.send(it).unwrap()))?;
+        assert!(matches!(reports.recv().unwrap()?, Milestone::Joined(Some(_))));
+        quorum.serve(&quorum.image(), Box::new(move |image, _| publisher.send(image).unwrap()));
+        assert_eq!(reports.recv().unwrap()?, Milestone::Serving);
+        Ok(Run { image: published.try_iter().last().unwrap(), quorum, published })
     }
 
     fn start(&self) -> Run {
@@ -93,7 +104,7 @@ fn a_restart_keeps_the_topics_and_raises_the_epochs() {
 
     assert_eq!(lasting(&after), lasting(&before));
     let leader_epoch = |image: &Image| image.topic("t").unwrap().partitions[0].leader_epoch;
-    assert_eq!((leader_epoch(&before), leader_epoch(&after)), (LeaderEpoch(0), LeaderEpoch(1)));
+    assert_eq!((leader_epoch(&before), leader_epoch(&after)), (LeaderEpoch(0), LeaderEpoch(2)));
     let broker_epoch = |image: &Image| image.broker(node.config.node_id).unwrap().epoch;
     assert!(broker_epoch(&after) > broker_epoch(&before));
 }
@@ -126,7 +137,7 @@ fn restarts_alone_lead_to_a_snapshot() {
         node.start().stop();
         fs::metadata(node.file()).unwrap().len()
     };
-    let sizes: Vec<u64> = (0..=driver::TERMS_BETWEEN_SNAPSHOTS_MAX).map(restart).collect();
+    let sizes: Vec<u64> = (0..=node::TERMS_BETWEEN_SNAPSHOTS_MAX).map(restart).collect();
     assert!(!sizes.is_sorted(), "{sizes:?}");
 }
 
@@ -195,37 +206,37 @@ fn the_log_of_another_cluster_disk_or_node_is_refused_untouched() {
     let mut node = Node::new();
     node.start().stop();
     let before = fs::read(node.file()).unwrap();
-    let is_refused = |node: &Node, cluster_id, directory| {
-        matches!(node.start_as(cluster_id, directory, Box::new(|_, _| ())), Err(QuorumError::Foreign { .. }))
-    };
-    assert!(is_refused(&node, "other", DIRECTORY));
-    assert!(is_refused(&node, "cluster", DirectoryId(Uuid::from_u128(8))));
-    node.config.node_id = NodeId(99);
-    assert!(is_refused(&node, "cluster", DIRECTORY));
+    let is_refused = |node: &Node| matches!(node.try_start(), Err(QuorumError::Foreign { .. }));
+    node.cluster_id = "other";
+    assert!(is_refused(&node));
+    node.cluster_id = "cluster";
+    let own = std::mem::replace(&mut node.directory, DirectoryId(Uuid::from_u128(8)));
+    assert!(is_refused(&node));
+    (node.directory, node.config.node_id) = (own, NodeId(99));
+    assert!(is_refused(&node));
     assert_eq!(fs::read(node.file()).unwrap(), before);
 }
 
 #[test]
-fn waiting_commands_share_commits_and_those_beyond_the_queue_are_turned_away() {
-    let node = Node::new();
-    let ((entered, commits), (release, gate)) = (channel(), channel::<()>());
-    let publish = move |_, _| {
-        entered.send(()).unwrap();
-        gate.recv().unwrap_err();
-    };
-    let (quorum, _) = node.start_as("cluster", DIRECTORY, Box::new(publish)).unwrap();
-    let handle = quorum.handle();
-    let allocate = || submit(&handle, Command::AllocateProducerIds);
+fn no_cluster_is_founded_over_partitions() {
+    let node = Node { has_partitions: true, ..Node::new() };
+    assert!(matches!(node.try_start(), Err(QuorumError::Missing)));
+    assert!(!node.folder().exists());
+}
 
-    let first = allocate();
-    commits.recv().unwrap();
-    let queued: Vec<_> = (0..QUEUE_MAX_COMMANDS).map(|_| allocate()).collect();
-    assert!(allocate().try_recv().unwrap().is_err());
-    assert!(first.try_recv().is_err(), "the answer waits for the image to be published");
+#[test]
+fn a_node_that_ran_alone_does_not_become_one_of_three_voters() {
+    let mut node = Node::new();
+    node.start().stop();
+    let pairs = [("controller.quorum.voters", "1@a:1,2@b:1,3@c:1"), ("listeners", "PLAINTEXT://:0,CONTROLLER://:0")];
+    node.config = BrokerConfig::from_pairs(&pairs).unwrap();
+    assert!(matches!(node.try_start(), Err(QuorumError::OtherVoters(_))));
+}
 
-    drop(release);
-    quorum.stop();
-    assert!(queued.iter().all(|answer| answer.try_recv().unwrap().is_ok()));
-    assert_eq!(commits.iter().count(), QUEUE_MAX_COMMANDS / BATCH_MAX_COMMANDS);
-    assert!(allocate().try_recv().unwrap().is_err(), "a command after the stop is still answered");
+#[test]
+fn a_command_after_the_stop_is_still_answered() {
+    let run = Node::new().start();
+    let handle = run.quorum.handle();
+    run.stop();
+    assert!(submit(&handle, Command::AllocateProducerIds).try_recv().unwrap().is_err());
 }

@@ -29,12 +29,12 @@ fn the_files_of_a_folder_keep_their_formats() {
     let (_root, folder) = temporary_folder(IoMode::PageCache);
     let entry = CheckpointEntry { recovery_point: Offset(2), start_offset: Offset(1), high_watermark: Offset(3) };
     checkpoint::store(&folder, &[(PartitionId { topic: ID.parse().unwrap(), index: 7 }, entry)].into()).unwrap();
-    checkpoint::mark_clean(&folder).unwrap();
+    checkpoint::mark_clean(&folder, crate::types::BrokerEpoch(7)).unwrap();
     assert_eq!(
         hex(&folder.path.join("ringway.checkpoint")),
         "525743507425d26200010110324537384541353730353244343336420e040206"
     );
-    assert_eq!(hex(&folder.path.join("ringway.clean-stop")), "52574353030af4d10001");
+    assert_eq!(hex(&folder.path.join("ringway.clean-stop")), "52574353dfbe842a00010e");
 
     let directory_id: DirectoryId = ID.parse().unwrap();
     let text = Identity { cluster_id: "one".to_owned(), node_id: NodeId(1), directory_id }.encode();

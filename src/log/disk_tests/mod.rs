@@ -165,7 +165,7 @@ impl TestLog {
     fn stop_cleanly(&self) {
         self.seal();
         self.checkpoint(0, self.next_offset.0);
-        checkpoint::mark_clean(&self.dir.folder).unwrap();
+        checkpoint::mark_clean(&self.dir.folder, crate::types::BrokerEpoch(7)).unwrap();
     }
 
     fn path(&self, kind: FileKind, offset: i64) -> PathBuf {

@@ -1,0 +1,42 @@
+//! ElectLeaders: moves leadership to the preferred replicas, or gives it to a replica that is out of sync.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
+use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicName};
+
+use super::{Context, admin};
+use crate::controller::{ByTopic, Command};
+use crate::protocol::ApiError;
+
+pub const VERSIONS: RangeInclusive<i16> = 0..=2;
+
+const PREFERRED: i8 = 0;
+const UNCLEAN: i8 = 1;
+
+pub async fn handle(context: &Context, request: ElectLeadersRequest) -> ElectLeadersResponse {
+    let partitions: Option<ByTopic<()>> = request.topic_partitions.map(|topics| {
+        topics.iter().map(|it| (it.topic.to_string(), it.partitions.iter().map(|index| (*index, ())).collect())).collect()
+    });
+    let asked = admin::indexes_of(partitions.as_ref().unwrap_or(&Vec::new()));
+    let outcome = match request.election_type {
+        kind @ (PREFERRED | UNCLEAN) => {
+            let command = Command::ElectLeaders { is_unclean: kind == UNCLEAN, partitions };
+            context.submit_within(command, request.timeout_ms).await
+        }
+        other => Err(ApiError::new(ResponseError::InvalidRequest, format!("There is no election of type {other}."))),
+    };
+
+    // Version 0 has no error code for the whole request.
+    let error_code = if context.version > 0 { admin::error_fields(&outcome).0 } else { 0 };
+    let describe = |(index, result): (i32, Result<(), ApiError>)| {
+        let (error_code, error_message) = admin::error_fields(&result);
+        PartitionResult::default().with_partition_id(index).with_error_code(error_code).with_error_message(error_message)
+    };
+    let topics = admin::results_by_topic(outcome, asked).into_iter().map(|(name, results)| {
+        let results = results.into_iter().map(describe).collect();
+        ReplicaElectionResult::default().with_topic(TopicName(name.into())).with_partition_result(results)
+    });
+    ElectLeadersResponse::default().with_error_code(error_code).with_replica_election_results(topics.collect())
+}

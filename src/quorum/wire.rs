@@ -1,0 +1,116 @@
+//! Messages as bytes on a connection.
+//!
+//! ```text
+//! each direction:  "RINGPEER"  version: u32  frame...
+//! frame:           size: u32  CRC-32C of the payload: u32  payload, a message in postcard
+//! ```
+//!
+//! Numbers are big-endian.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::Message;
+
+const MAGIC: [u8; 8] = *b"RINGPEER";
+const VERSION: u32 = 1;
+const HEADER_BYTES: usize = 8;
+
+/// Holds a snapshot of the largest image that the controller's limits allow.
+pub const FRAME_MAX_BYTES: usize = 128 << 20;
+/// A frame up to this size is not counted: the queue of events bounds their number. A greeting is one.
+pub const SMALL_FRAME_BYTES: usize = 16 << 10;
+/// The most that the larger frames of all connections may take until they are handled.
+const LARGE_FRAMES_MAX_BYTES: usize = 256 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum WireError {
+    /// It hung up or fell silent, which is no fault of form.
+    #[error("the connection ended")]
+    Ended(#[from] io::Error),
+    #[error("it does not speak Ringway's controller protocol; clients and tools connect to a broker's listener")]
+    Stranger,
+    #[error("it speaks version {0} of the controller protocol, and this build speaks only {VERSION}")]
+    Version(u32),
+    #[error("its message of {size_bytes} bytes is larger than the limit of {limit_bytes}")]
+    TooLarge { size_bytes: usize, limit_bytes: usize },
+    #[error("other large messages already take the {LARGE_FRAMES_MAX_BYTES} bytes that are set aside for them")]
+    Crowded,
+    #[error("its message fails its checksum or cannot be decoded")]
+    Garbled,
+}
+
+/// Counts bytes for as long as it lives.
+pub struct Share {
+    total_bytes: Arc<AtomicUsize>,
+    size_bytes: usize,
+}
+
+impl Share {
+    /// Gives `None` if the total would pass the limit.
+    pub fn take(total_bytes: &Arc<AtomicUsize>, size_bytes: usize, limit_bytes: usize) -> Option<Self> {
+        let before = total_bytes.fetch_add(size_bytes, Ordering::Relaxed);
+        Some(Self { total_bytes: total_bytes.clone(), size_bytes }).filter(|_| before + size_bytes <= limit_bytes)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.total_bytes.fetch_sub(self.size_bytes, Ordering::Relaxed);
+    }
+}
+
+pub fn preamble() -> Vec<u8> {
+    [MAGIC.as_slice(), &VERSION.to_be_bytes()].concat()
+}
+
+pub fn read_preamble(reader: &mut impl Read) -> Result<(), WireError> {
+    if read_array(reader)? != MAGIC {
+        return Err(WireError::Stranger);
+    }
+    match u32::from_be_bytes(read_array(reader)?) {
+        VERSION => Ok(()),
+        other => Err(WireError::Version(other)),
+    }
+}
+
+pub fn encode_frame(message: &Message) -> Result<Vec<u8>, WireError> {
+    let mut frame = postcard::to_extend(message, vec![0; HEADER_BYTES]).expect("every message has a postcard form");
+    let (header, payload) = frame.split_at_mut(HEADER_BYTES);
+    if payload.len() > FRAME_MAX_BYTES {
+        return Err(WireError::TooLarge { size_bytes: payload.len(), limit_bytes: FRAME_MAX_BYTES });
+    }
+    header[..4].copy_from_slice(&(payload.len() as u32).to_be_bytes());
+    header[4..].copy_from_slice(&crc32c::crc32c(payload).to_be_bytes());
+    Ok(frame)
+}
+
+/// A large frame is counted in `large_bytes` until its share is dropped.
+pub fn read_frame(
+    reader: &mut impl Read,
+    limit_bytes: usize,
+    large_bytes: &Arc<AtomicUsize>,
+) -> Result<(Message, Share), WireError> {
+    let size_bytes = u32::from_be_bytes(read_array(reader)?) as usize;
+    let checksum = u32::from_be_bytes(read_array(reader)?);
+    if size_bytes > limit_bytes {
+        return Err(WireError::TooLarge { size_bytes, limit_bytes });
+    }
+    let share = match size_bytes {
+        ..=SMALL_FRAME_BYTES => Share::take(large_bytes, 0, usize::MAX),
+        _ => Share::take(large_bytes, size_bytes, LARGE_FRAMES_MAX_BYTES),
+    };
+    let share = share.ok_or(WireError::Crowded)?;
+    let mut payload = vec![0; size_bytes];
+    reader.read_exact(&mut payload)?;
+    match (crc32c::crc32c(&payload) == checksum).then(|| postcard::take_from_bytes(&payload)) {
+        Some(Ok((message, []))) => Ok((message, share)),
+        _ => Err(WireError::Garbled),
+    }
+}
+
+fn read_array<const N: usize>(reader: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    reader.read_exact(&mut bytes).map(|()| bytes)
+}
