@@ -4,6 +4,7 @@ mod folders;
 mod formats;
 mod lookups;
 mod recovery;
+mod truncation;
 
 use std::fs;
 use std::io::Write;

@@ -1,0 +1,51 @@
+use super::*;
+use crate::log::truncation::{self, Job, Kept};
+
+/// Cuts with nothing in memory, so that the index and the producers come from the files.
+fn truncate(log: &TestLog, offset: Offset) -> truncation::Truncated {
+    let segments = log.recover().segments.into_iter().filter(|segment| segment.base_offset <= offset);
+    let kept = segments.map(|segment| Kept { base_offset: segment.base_offset, size_bytes: segment.size_bytes });
+    let (dir, segments) = (log.dir.clone(), kept.collect());
+    let (index, producers) = (None, None);
+    Job { dir, offset, segments, index, interval_bytes: INTERVAL_BYTES, producers, now_wall_ms: NOW_MS }.run().unwrap()
+}
+
+#[test]
+fn a_truncated_log_is_as_if_the_rest_had_never_been_written() {
+    // Inside a batch, between batches, at a segment's base, and at the end.
+    for (mode, offset) in MODES.into_iter().flat_map(|mode| [1, 6, 8, 15, 22, 24].map(|offset| (mode, offset))) {
+        let log = TestLog::with_segments(mode, 3);
+        log.seal();
+        let truncated = truncate(&log, Offset(offset));
+        let recovered = log.assert_recovers(offset as usize / 2);
+        assert_eq!(truncated.index, recovered.active_index, "{offset}");
+        assert_eq!((truncated.producers, truncated.tail), (recovered.producers, recovered.active_tail), "{offset}");
+    }
+}
+
+#[test]
+fn an_emptied_log_keeps_no_trace_of_its_producers() {
+    let log = TestLog::with_segments(IoMode::PageCache, 3);
+    truncation::empty(&log.dir).unwrap();
+    log.assert_recovers(0);
+}
+
+#[test]
+fn a_rewound_index_is_that_of_the_batches_that_stay() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut log = TestLog::new(IoMode::PageCache);
+    let mut history = vec![log.index.clone()];
+    for number in 0..200 {
+        log.append(&[random.i64(-1..=number), random.i64(-1..=number)], random.usize(..150));
+        history.push(log.index.clone());
+    }
+    for (count, expected) in history.iter().enumerate() {
+        let mut index = log.index.clone();
+        index.rewind_before(expected.next_offset());
+        let from = index.size_bytes();
+        for batch in log.written[..count].iter().filter(|batch| batch.position >= from) {
+            index.observe(&batch.header, INTERVAL_BYTES);
+        }
+        assert_eq!(&index, expected);
+    }
+}
