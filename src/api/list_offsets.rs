@@ -19,13 +19,17 @@ const CONSUMER: i32 = -1;
 const DEBUGGER: i32 = -2;
 
 pub async fn handle(context: &Context, request: ListOffsetsRequest) -> ListOffsetsResponse {
-    let asked = || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |asked| (topic, asked)));
+    // Each name gets a number, because it may be long and have many partitions.
+    let mut numbers = HashMap::new();
+    let numbered = request.topics.iter().enumerate().map(|(place, it)| (*numbers.entry(&it.name).or_insert(place), it));
+    let numbered: Vec<_> = numbered.collect();
+    let asked = || numbered.iter().flat_map(|&(number, it)| it.partitions.iter().map(move |asked| (number, it, asked)));
     let mut mentions = HashMap::<_, usize>::new();
-    asked().for_each(|(topic, asked)| *mentions.entry((&topic.name, asked.partition_index)).or_default() += 1);
+    asked().for_each(|(number, _, asked)| *mentions.entry((number, asked.partition_index)).or_default() += 1);
 
     let view = context.shard.view();
-    let questions = asked().map(|(topic, asked)| {
-        if mentions[&(&topic.name, asked.partition_index)] > 1 {
+    let questions = asked().map(|(number, topic, asked)| {
+        if mentions[&(number, asked.partition_index)] > 1 {
             return Err(ResponseError::InvalidRequest);
         }
         let lookup = lookup(asked.timestamp, context.version)?;

@@ -11,4 +11,4 @@ mod topic;
 pub use image::{Delta, Image, ImageError, THROTTLE_KEYS, Throttles};
 pub use partition::{Partition, Partitions};
 pub use records::{Broker, DecodeError, Endpoint, FEATURE_LEVEL, Overrides, PartitionChange, Record};
-pub use topic::{Topic, check_topic_name, is_internal_topic, overrides_size_bytes};
+pub use topic::{TOPIC_NAME_MAX_BYTES, Topic, check_topic_name, is_internal_topic, overrides_size_bytes};

@@ -10,7 +10,7 @@ use crate::protocol::ApiError;
 use crate::types::TopicId;
 
 /// Leaves room for a dash and a partition number in a file name of 255 bytes.
-const NAME_MAX_BYTES: usize = 249;
+pub const TOPIC_NAME_MAX_BYTES: usize = 249;
 
 /// The topics in which coordinators keep their state.
 const INTERNAL_TOPICS: [&str; 3] = ["__consumer_offsets", "__transaction_state", "__share_group_state"];
@@ -52,8 +52,8 @@ pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
         "A topic's name cannot be empty, '.' or '..'.".to_owned()
     } else if let Some(character) = name.chars().find(|&character| !is_legal(character)) {
         format!("A topic's name cannot contain {character:?}: use ASCII letters, digits, '.', '_' and '-'.")
-    } else if name.len() > NAME_MAX_BYTES {
-        format!("A topic's name has at most {NAME_MAX_BYTES} characters, and this one has {}.", name.len())
+    } else if name.len() > TOPIC_NAME_MAX_BYTES {
+        format!("A topic's name has at most {TOPIC_NAME_MAX_BYTES} characters, and this one has {}.", name.len())
     } else {
         return Ok(());
     };

@@ -1,10 +1,10 @@
 //! Tells a follower's fetch session which of its partitions have changed, so that it need not look at the others.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use smallvec::SmallVec;
 
-use crate::types::{NodeId, PartitionId};
+use crate::types::PartitionId;
 
 /// The changes that one session has yet to look at. Every shard that owns one of its partitions adds to it.
 pub struct Feed {
@@ -56,31 +56,37 @@ impl Feed {
     }
 }
 
-/// The sessions that follow one partition: the latest of each replica.
+/// The sessions that follow one partition: at most one for each connection.
+///
+/// A follower that has reconnected has two for a moment, and the old one may be the last to read.
 #[derive(Default)]
 pub struct Watchers(SmallVec<[Watcher; 2]>);
 
 struct Watcher {
-    replica: NodeId,
-    feed: Arc<Feed>,
+    feed: Weak<Feed>,
+    counts_bytes: bool,
     /// What the feed was told since the session last read the partition.
     told_bytes: Option<usize>,
 }
 
 impl Watchers {
     /// Has `feed` told of whatever changes from now on.
-    pub fn watch(&mut self, replica: NodeId, feed: &Arc<Feed>) {
-        match self.0.iter_mut().find(|watcher| watcher.replica == replica) {
-            Some(watcher) if Arc::ptr_eq(&watcher.feed, feed) => watcher.told_bytes = None,
-            Some(watcher) => *watcher = Watcher { replica, feed: feed.clone(), told_bytes: None },
-            None => self.0.push(Watcher { replica, feed: feed.clone(), told_bytes: None }),
+    pub fn watch(&mut self, feed: &Arc<Feed>) {
+        match self.0.iter_mut().find(|watcher| watcher.feed.as_ptr() == Arc::as_ptr(feed)) {
+            Some(watcher) => watcher.told_bytes = None,
+            None => {
+                self.0.retain(|watcher| watcher.feed.strong_count() > 0);
+                self.0.push(Watcher { feed: Arc::downgrade(feed), counts_bytes: feed.counts_bytes, told_bytes: None });
+            }
         }
     }
 
     /// Reports a change that counts as `size_bytes`. One of no size goes along with the session's next reply.
     pub fn tell(&mut self, partition: PartitionId, size_bytes: usize) {
-        for Watcher { feed, told_bytes, .. } in &mut self.0 {
-            if told_bytes.is_none_or(|told_bytes| size_bytes > 0 && (told_bytes == 0 || feed.counts_bytes)) {
+        for Watcher { feed, counts_bytes, told_bytes } in &mut self.0 {
+            if told_bytes.is_none_or(|told_bytes| size_bytes > 0 && (told_bytes == 0 || *counts_bytes))
+                && let Some(feed) = feed.upgrade()
+            {
                 feed.add(told_bytes.is_none().then_some(partition), size_bytes);
                 *told_bytes = Some(told_bytes.unwrap_or(0).saturating_add(size_bytes));
             }
@@ -106,7 +112,7 @@ mod tests {
         let (mut watchers, wakes) = (Watchers::default(), Arc::new(AtomicUsize::new(0)));
         let counter = wakes.clone();
         let feed = Feed::new(min_bytes, move || _ = counter.fetch_add(1, SeqCst));
-        watchers.watch(NodeId(2), &feed);
+        watchers.watch(&feed);
         assert!(!feed.has(min_bytes));
         (watchers, feed, wakes, PartitionId { topic: TopicId::random(), index: 0 })
     }
@@ -120,9 +126,17 @@ mod tests {
         assert_eq!((wakes.load(SeqCst), feed.take()), (1, vec![partition]));
         watchers.tell(partition, 10);
         assert_eq!(feed.take(), []);
-        watchers.watch(NodeId(2), &feed);
+        watchers.watch(&feed);
         watchers.tell(partition, 10);
         assert_eq!(feed.take(), [partition]);
+    }
+
+    #[test]
+    fn a_late_read_by_an_abandoned_session_does_not_silence_its_successor() {
+        let (mut watchers, feed, _, partition) = watched(1);
+        (0..100).for_each(|_| watchers.watch(&Feed::new(1, || ())));
+        watchers.tell(partition, 10);
+        assert_eq!((feed.take(), watchers.0.len()), (vec![partition], 2));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use kafka_protocol::ResponseError;
 use rustc_hash::FxBuildHasher;
 use uuid::Uuid;
 
-use crate::metadata::{Delta, Image, Topic};
+use crate::metadata::{Delta, Image, TOPIC_NAME_MAX_BYTES, Topic};
 use crate::runtime::lanes::ShardId;
 use crate::types::{PartitionId, TopicId};
 
@@ -47,7 +47,8 @@ impl View {
     }
 
     pub fn by_name(&self, name: &str) -> Result<&Placed, ResponseError> {
-        let topic = self.image.topic(name);
+        // Handlers ask once for each partition, and a client's name may have 32 KiB to hash.
+        let topic = (name.len() <= TOPIC_NAME_MAX_BYTES).then(|| self.image.topic(name)).flatten();
         topic.and_then(|topic| self.topics.get(&topic.id)).ok_or(ResponseError::UnknownTopicOrPartition)
     }
 }

@@ -81,7 +81,7 @@ impl Writer {
     fn topic(&mut self, topic: &TopicKey) {
         match topic {
             TopicKey::Id(id) => self.envelope.put_slice(id.as_bytes()),
-            TopicKey::Name(name) => {
+            TopicKey::Name(_, name) => {
                 if self.version >= FLEXIBLE_SINCE {
                     self.length(Some(name.len()));
                 } else {
@@ -276,7 +276,7 @@ mod tests {
                 let (id, topic) = (Uuid::from_u128(name.len() as u128), FetchableTopicResponse::default());
                 let (key, mut topic) = match version {
                     TOPIC_IDS_SINCE.. => (TopicKey::Id(id), topic.with_topic_id(id)),
-                    _ => (TopicKey::Name(name.as_str().into()), topic.with_topic(TopicName(name.into()))),
+                    _ => (TopicKey::new(false, &name, id), topic.with_topic(TopicName(name.into()))),
                 };
                 for ((result, data), index) in cases(version, is_read_committed).into_iter().zip(0..) {
                     ours.partitions.push(((key.clone(), index), result));

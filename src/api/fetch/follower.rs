@@ -7,7 +7,6 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -38,7 +37,8 @@ pub struct FollowerSession {
     entries: FxHashMap<PartitionId, Entry>,
     /// The partitions to read next, in order.
     due: IndexSet<PartitionId, FxBuildHasher>,
-    memory: Option<Permit>,
+    /// For this many entries.
+    memory: Option<(usize, Permit)>,
 }
 
 struct Entry {
@@ -129,15 +129,19 @@ impl FollowerSession {
             let wait_ms = results.iter().filter_map(|(_, result)| held_ms(result)).fold(left_ms, u64::min);
             let has_news = |(id, result): &(_, _)| is_left_out(result) || self.entries[id].is_news(result);
             self.due.extend(results.into_iter().filter(has_news).map(|(id, _)| id));
-            let (feed, waiter): (&Arc<Feed>, _) = (&self.replica.feed, &self.waiter);
+            let (feed, waiter) = (&self.replica.feed, &self.waiter);
             let fed = poll_fn(|context| {
                 waiter.register(context);
                 if is_hurried.get() || feed.has(missing_bytes) { Poll::Ready(()) } else { Poll::Pending }
             });
             runtime::timeout(Duration::from_millis(wait_ms), fed).await;
         }
-        self.memory = None;
-        self.memory = shard.node.memory.for_peers.try_reserve(self.entries.capacity() * ENTRY_BYTES);
+        // A session that has its memory keeps it, however much of the share a frozen peer's replies hold.
+        let capacity = self.entries.capacity();
+        if self.memory.as_ref().is_none_or(|(covered, _)| *covered < capacity) {
+            self.memory = None;
+            self.memory = shard.node.memory.for_peers.try_reserve(capacity * ENTRY_BYTES).map(|it| (capacity, it));
+        }
         reply.session_id = if self.memory.is_some() { self.id } else { 0 };
         (reply.session_id != 0).then_some(self)
     }

@@ -135,12 +135,8 @@ async fn read(
     let mut results = Vec::new();
     let mut reads = ByShard::default();
     let view = shard.view();
-    let mut last = None;
     for ((topic, index), position) in session.positions() {
-        // A name may be long, so it is looked up once for all the partitions that follow it.
-        let placed = last.filter(|(known, _)| *known == topic).map_or_else(|| topic.find(&view), |(_, placed)| placed);
-        last = Some((topic, placed));
-        results.push(Err(match placed.and_then(|placed| placed.owner(*index)) {
+        results.push(Err(match topic.find(&view).and_then(|placed| placed.owner(*index)) {
             Err(error) => error,
             Ok(owner) => {
                 reads.push(owner.shard, (results.len(), Read { partition: owner.partition, position: *position }));

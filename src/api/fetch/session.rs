@@ -4,7 +4,8 @@
 //! is gone, which the protocol allows at any time, and starts another.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::sync::{Arc, LazyLock};
 
 use indexmap::IndexMap;
 use kafka_protocol::ResponseError;
@@ -25,22 +26,33 @@ const ENTRY_BYTES: usize = 256;
 pub const NEW_SESSION_EPOCH: i32 = 0;
 pub const NO_SESSION_EPOCH: i32 = -1;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum TopicKey {
-    Name(Arc<str>),
+    /// With its hash, which would otherwise be computed again for each of its partitions.
+    Name(u64, Arc<str>),
     Id(Uuid),
 }
 
 pub type PartitionKey = (TopicKey, i32);
 
+impl Hash for TopicKey {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        match self {
+            Self::Name(hash, _) => hash.hash(hasher),
+            Self::Id(id) => id.hash(hasher),
+        }
+    }
+}
+
 impl TopicKey {
     pub fn new(uses_topic_ids: bool, name: &str, id: Uuid) -> Self {
-        if uses_topic_ids { Self::Id(id) } else { Self::Name(name.into()) }
+        static NAMES: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        if uses_topic_ids { Self::Id(id) } else { Self::Name(NAMES.hash_one(name), name.into()) }
     }
 
     pub fn find<'a>(&self, view: &'a View) -> Result<&'a Placed, ResponseError> {
         match self {
-            Self::Name(name) => view.by_name(name),
+            Self::Name(_, name) => view.by_name(name),
             Self::Id(id) => view.by_id(*id),
         }
     }
@@ -191,7 +203,7 @@ impl Session {
         let Some(lease) = &mut self.lease else { return Ok(()) };
         lease.next_epoch = lease.next_epoch.checked_add(1).unwrap_or(1);
         lease.memory = None;
-        let name_bytes = |(topic, _): &PartitionKey| if let TopicKey::Name(name) = topic { name.len() } else { 0 };
+        let name_bytes = |(topic, _): &PartitionKey| if let TopicKey::Name(_, name) = topic { name.len() } else { 0 };
         lease.memory = room.memory.try_reserve(self.entries.keys().map(|key| ENTRY_BYTES + name_bytes(key)).sum());
         if lease.memory.is_none() && self.is_incremental {
             return Err(ResponseError::FetchSessionIdNotFound);

@@ -26,8 +26,10 @@ pub enum CopyError {
     OutOfOrder(Offset, Offset),
     #[error("the batch at offset {0} is from a leader epoch that cannot come next")]
     Epoch(Offset),
-    #[error("its log folder is full or offline, or the broker is stopping")]
+    #[error("its log folder is full or offline")]
     Unavailable,
+    #[error("the broker is stopping")]
+    Closed,
 }
 
 impl Copies {
@@ -66,7 +68,10 @@ impl Log {
         accepts: impl Fn(Option<LeaderEpoch>) -> bool,
     ) -> Result<(), CopyError> {
         let state = &mut *self.state.borrow_mut();
-        if state.is_closed || self.is_offline() || self.disk.is_full() {
+        if state.is_closed {
+            return Err(CopyError::Closed);
+        }
+        if self.is_offline() || self.disk.is_full() {
             return Err(CopyError::Unavailable);
         }
         let now_wall_ms = runtime::now().wall_ms;

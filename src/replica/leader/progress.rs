@@ -66,6 +66,11 @@ impl Progress {
         if self.broker_epoch() > Some(fetch.broker_epoch) {
             return Err(ResponseError::NotLeaderOrFollower);
         }
+        // One run never cuts a log that matches, so a fetch from further back was overtaken on its way here.
+        let position = |fetch: FollowerFetch| (fetch.broker_epoch, fetch.offset, fetch.start_offset);
+        if self.last_fetch.is_some_and(|seen| position(seen.fetch) > position(fetch)) {
+            return Ok(());
+        }
         let previous = self.last_fetch.replace(Seen { fetch, at_ms: now.monotonic_ms, leader_end });
         let caught_up_ms = match previous {
             _ if fetch.offset >= leader_end => Some(now.monotonic_ms),

@@ -244,3 +244,12 @@ fn consumers_are_sent_only_to_an_in_sync_follower_that_has_their_offset() {
     let nearby = [1, 8, 9].map(|offset| test.leader.nearby_replica(Offset(offset), |_| true));
     assert_eq!(nearby, [None, Some(NodeId(2)), None]);
 }
+
+#[test]
+fn a_fetch_that_was_overtaken_does_not_take_back_what_a_later_one_proved() {
+    let mut test = TestLeader::new(&[1, 2, 3], 1);
+    test.fetch(2, 10);
+    test.fetch(2, 6);
+    test.fetch(3, 10);
+    assert_eq!(test.watermark(), 10);
+}

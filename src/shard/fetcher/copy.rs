@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
 
-use crate::log::{Copies, Cut};
+use crate::log::{Copies, CopyError, Cut};
 use crate::replica::follower::{FetchPosition, FetchReply, Reaction, is_passing};
 use crate::runtime;
 use crate::shard::Partition;
@@ -82,6 +82,7 @@ impl Partition {
         match appended {
             Ok(()) if self.log.is_written() => Next::Ask,
             Ok(()) => Next::Write,
+            Err(CopyError::Closed) => Next::Retry(None),
             Err(error) => Next::Retry(Some(error.to_string())),
         }
     }
