@@ -1,4 +1,4 @@
-//! ApiVersions: which requests this listener serves.
+//! ApiVersions: which requests a broker serves.
 
 use std::ops::RangeInclusive;
 
@@ -7,7 +7,7 @@ use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
 use kafka_protocol::protocol::Request;
 
-use super::{Context, served};
+use super::{Context, SERVED};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=4;
 const NAMES_SOFTWARE_SINCE: i16 = 3;
@@ -17,7 +17,7 @@ pub async fn handle(context: &Context, request: ApiVersionsRequest) -> ApiVersio
     if context.version >= NAMES_SOFTWARE_SINCE && !software.into_iter().all(|text| is_software_label(text)) {
         return ApiVersionsResponse::default().with_error_code(ResponseError::InvalidRequest.code());
     }
-    let mut api_keys: Vec<_> = served(context.listener).map(|(key, versions)| advertise(*key, versions)).collect();
+    let mut api_keys: Vec<_> = SERVED.iter().map(|(key, versions)| advertise(*key, versions)).collect();
     api_keys.sort_by_key(|api| api.api_key);
     ApiVersionsResponse::default().with_api_keys(api_keys)
 }
