@@ -1,25 +1,38 @@
-//! ApiVersions: which requests a broker serves.
+//! ApiVersions: which requests this listener serves, and which of Apache's features the cluster has.
 
 use std::ops::RangeInclusive;
 
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
 use kafka_protocol::protocol::Request;
 
-use super::{Context, SERVED};
+use super::{Context, served};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=4;
 const NAMES_SOFTWARE_SINCE: i16 = 3;
+/// Apache's features, each at the level whose behaviour Ringway has. None can be changed. Level 27 is 4.1-IV1.
+const FEATURES: [(&str, i16); 4] =
+    [("eligible.leader.replicas.version", 1), ("group.version", 1), ("metadata.version", 27), ("transaction.version", 2)];
 
 pub async fn handle(context: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let software = [&request.client_software_name, &request.client_software_version];
     if context.version >= NAMES_SOFTWARE_SINCE && !software.into_iter().all(|text| is_software_label(text)) {
         return ApiVersionsResponse::default().with_error_code(ResponseError::InvalidRequest.code());
     }
-    let mut api_keys: Vec<_> = SERVED.iter().map(|(key, versions)| advertise(*key, versions)).collect();
+    let mut api_keys: Vec<_> = served(context.listener).map(|(key, versions)| advertise(*key, versions)).collect();
     api_keys.sort_by_key(|api| api.api_key);
-    ApiVersionsResponse::default().with_api_keys(api_keys)
+    let mut response = ApiVersionsResponse::default().with_api_keys(api_keys);
+    if context.version >= NAMES_SOFTWARE_SINCE {
+        response.finalized_features_epoch = context.image().feature_level().into();
+        for (name, level) in FEATURES {
+            let supported = SupportedFeatureKey::default().with_name(name.into());
+            response.supported_features.push(supported.with_min_version(level).with_max_version(level));
+            let finalized = FinalizedFeatureKey::default().with_name(name.into());
+            response.finalized_features.push(finalized.with_min_version_level(level).with_max_version_level(level));
+        }
+    }
+    response
 }
 
 /// The answer, at version 0, that tells a newer client which version to ask again with.

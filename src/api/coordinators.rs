@@ -8,10 +8,11 @@ use kafka_protocol::ResponseError;
 use super::Context;
 use crate::config::GroupConfig;
 use crate::controller::NewTopic;
-use crate::group::{Caller, OFFSETS_TOPIC, Request, Response, partition_for};
+use crate::group::{Caller, Commit, OFFSETS_TOPIC, Request, Response, partition_for};
 use crate::protocol::ApiError;
 use crate::runtime;
 use crate::shard::Owner;
+use crate::transaction::Claim;
 
 /// Read, Delete, Describe, DescribeConfigs and AlterConfigs: with no authorizer, all that can be done to a group.
 pub const GROUP_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
@@ -36,12 +37,24 @@ pub fn ask<T>(context: &Context, request: Request) -> impl Future<Output = Resul
 where
     T: TryFrom<Response, Error = ()>,
 {
+    let owner = owner_of(context, request.group().expect("only a list is for no one group"));
+    let asked = owner.map(|owner| ask_owner(context, owner, request));
+    async { asked?.await }
+}
+
+pub async fn commit_in_transaction(context: &Context, claim: Claim, commit: Commit) -> Result<(), ApiError> {
+    context.shard.commit_in_transaction(owner_of(context, &commit.group)?, caller(context), claim, commit).await
+}
+
+fn owner_of(context: &Context, group: &str) -> Result<Owner, ResponseError> {
     let view = context.shard.view();
-    let group = request.group().expect("only a list is for no one group");
     let offsets = view.by_name(OFFSETS_TOPIC);
     let owner = offsets.and_then(|placed| placed.owner(partition_for(group, placed.topic.partitions.len() as i32)));
-    let asked = owner.map(|owner| ask_owner(context, owner, request));
-    async { asked.map_err(|_| ResponseError::NotCoordinator)?.await }
+    owner.map_err(|_| ResponseError::NotCoordinator)
+}
+
+fn caller(context: &Context) -> Caller {
+    Caller { version: context.version, client_id: context.client_id.clone(), address: context.peer.ip() }
 }
 
 /// Sends `request` to the coordinator of one offsets partition.
@@ -53,8 +66,7 @@ pub fn ask_owner<T>(
 where
     T: TryFrom<Response, Error = ()>,
 {
-    let caller = Caller { version: context.version, client_id: context.client_id.clone(), address: context.peer.ip() };
-    let reply = context.shard.ask_coordinator(owner, caller, request);
+    let reply = context.shard.ask_coordinator(owner, caller(context), request);
     async { Ok(reply.await?.try_into().expect("a coordinator answers in kind")) }
 }
 

@@ -1,6 +1,6 @@
-//! FindCoordinator: the node that leads a group's partition of the offsets topic, which is created on first use.
+//! FindCoordinator: the node that leads a group's or a transactional id's partition, whose topic is created on first use.
 //!
-//! No node coordinates transactions or share groups, so for those the answer is that none is available.
+//! No node coordinates share groups, so for those the answer is that none is available.
 
 use std::ops::RangeInclusive;
 
@@ -13,6 +13,7 @@ use super::{Context, admin, metadata};
 use crate::group::{OFFSETS_TOPIC, partition_for};
 use crate::metadata::Image;
 use crate::protocol::ApiError;
+use crate::transaction::STATE_TOPIC;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=6;
 
@@ -24,15 +25,18 @@ const KEY_TRANSACTION: i8 = 1;
 const KEY_SHARE: i8 = 2;
 
 pub async fn handle(context: &Context, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
-    if request.key_type == KEY_GROUP {
-        metadata::create_missing(context, [OFFSETS_TOPIC]).await;
-    }
+    let topic = match request.key_type {
+ KEY_GROUP => Some(OFFSETS_TOPIC),
+ KEY_TRANSACTION => Some(STATE_TOPIC),
+ _ => None,
+};
+ metadata::create_missing(context, topic).await;
     let image = context.image();
     let answer = |key: StrBytes| {
-        let found = match (request.key_type, context.version) {
-            (KEY_GROUP, _) => locate(&image, &context.listener.name, &key),
-            (KEY_TRANSACTION, _) | (KEY_SHARE, FIRST_VERSION_WITH_SHARE_KEYS..) => {
-                Err(unavailable("This broker has no transactions or share groups."))
+        let found = match (topic, request.key_type, context.version) {
+            (Some(topic), ..) => locate(&image, topic, &context.listener.name, &key),
+            (_, KEY_SHARE, FIRST_VERSION_WITH_SHARE_KEYS..) => {
+                Err(unavailable("This broker has no share groups."))
             }
             _ => Err(admin::invalid_request("No coordinator has keys of this type.")),
         };
@@ -54,12 +58,12 @@ pub async fn handle(context: &Context, request: FindCoordinatorRequest) -> FindC
         .with_port(only.port)
 }
 
-fn locate(image: &Image, listener: &str, group: &str) -> Result<Coordinator, ApiError> {
-    let missing = || unavailable("The offsets topic could not be created. The broker's log has the cause.");
-    let partitions = &image.topic(OFFSETS_TOPIC).ok_or_else(missing)?.partitions;
-    let leader = partitions[partition_for(group, partitions.len() as i32) as usize].leader;
+fn locate(image: &Image, topic: &str, listener: &str, key: &str) -> Result<Coordinator, ApiError> {
+    let missing = || unavailable("The coordinators' topic could not be created. The broker's log has the cause.");
+    let partitions = &image.topic(topic).ok_or_else(missing)?.partitions;
+    let leader = partitions[partition_for(key, partitions.len() as i32) as usize].leader;
     let reachable = leader.and_then(|id| Some((id, image.broker(id)?.endpoint(listener)?)));
-    let (id, endpoint) = reachable.ok_or_else(|| unavailable("The group's offsets partition has no leader."))?;
+    let (id, endpoint) = reachable.ok_or_else(|| unavailable("The coordinator's partition has no leader."))?;
     let coordinator = Coordinator::default().with_node_id(BrokerId(id.0));
     Ok(coordinator.with_host(admin::text(&endpoint.host)).with_port(endpoint.port.into()))
 }

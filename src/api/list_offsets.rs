@@ -8,6 +8,8 @@ use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionRespon
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
 use super::Context;
+use super::fetch::READ_COMMITTED;
+use crate::log::Reader;
 use crate::shard::Lookup;
 use crate::types::LeaderEpoch;
 
@@ -27,6 +29,11 @@ pub async fn handle(context: &Context, request: ListOffsetsRequest) -> ListOffse
     let mut mentions = HashMap::<_, usize>::new();
     asked().for_each(|(number, _, asked)| *mentions.entry((number, asked.partition_index)).or_default() += 1);
 
+    let reader = match (request.replica_id.0, request.isolation_level) {
+ (CONSUMER, READ_COMMITTED) => Reader::Committed,
+ (CONSUMER, _) => Reader::Consumer,
+ _ => Reader::Follower,
+ };
     let view = context.shard.view();
     let questions = asked().map(|(number, topic, asked)| {
         if mentions[&(number, asked.partition_index)] > 1 {
@@ -34,11 +41,11 @@ pub async fn handle(context: &Context, request: ListOffsetsRequest) -> ListOffse
         }
         let lookup = lookup(asked.timestamp, context.version)?;
         let owner = view.by_name(&topic.name)?.owner(asked.partition_index)?;
-        Ok((owner, (LeaderEpoch::from_wire(asked.current_leader_epoch), lookup, request.replica_id.0)))
+        Ok((owner, (LeaderEpoch::from_wire(asked.current_leader_epoch), lookup, request.replica_id.0, reader)))
     });
-    let found = context.shard.ask_owners(questions, |partition, (epoch, lookup, asker)| async move {
+    let found = context.shard.ask_owners(questions, |partition, (epoch, lookup, asker, reader)| async move {
         if asker == DEBUGGER { partition.check_leader_epoch(epoch) } else { partition.check_leader(epoch) }?;
-        partition.look_up(lookup, asker == CONSUMER).await
+        partition.look_up(lookup, reader).await
     });
 
     let mut found = found.await.into_iter();

@@ -18,6 +18,7 @@ use crate::group::OFFSETS_TOPIC;
 use super::admin::{self, CLUSTER_OPERATIONS, Reach, TOPIC_OPERATIONS, broker_ids, operations_if, text};
 use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX};
 use crate::metadata::{Broker, Endpoint, Image, Partition, Topic, check_topic_name, is_internal_topic};
+use crate::transaction::STATE_TOPIC;
 use crate::runtime::{self, LogThrottle};
 use crate::types::TopicId;
 
@@ -74,6 +75,7 @@ pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterat
     // Internal topics need the shape and settings that their coordinators give them.
     let shape = |name: &str| match name {
         OFFSETS_TOPIC => Some(coordinators::offsets_topic(&context.config().groups)),
+        STATE_TOPIC => Some(super::transactions::state_topic(&context.config().transactions)),
         _ if is_internal_topic(name) || check_topic_name(name).is_err() => None,
         _ => Some(NewTopic { name: name.to_owned(), ..NewTopic::default() }),
     };

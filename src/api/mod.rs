@@ -8,6 +8,7 @@ mod fetch;
 mod hints;
 mod output;
 pub mod produce;
+mod transactions;
 
 use std::cell::Cell;
 use std::ops::RangeInclusive;
@@ -20,6 +21,7 @@ pub use context::Context;
 pub use fetch::FetchSessions;
 pub use output::Output;
 
+use crate::config::Listener;
 use crate::protocol::{self, EncodeError, Malformed, RequestHead};
 use crate::runtime::Permit;
 use crate::shard::Memory;
@@ -66,6 +68,8 @@ macro_rules! requests {
 }
 
 requests! {
+    add_offsets_to_txn: AddOffsetsToTxnRequest,
+    add_partitions_to_txn: AddPartitionsToTxnRequest,
     alter_configs: AlterConfigsRequest,
     alter_partition_reassignments: AlterPartitionReassignmentsRequest,
     api_versions: ApiVersionsRequest,
@@ -80,9 +84,12 @@ requests! {
     describe_configs: DescribeConfigsRequest,
     describe_groups: DescribeGroupsRequest,
     describe_log_dirs: DescribeLogDirsRequest,
+    describe_producers: DescribeProducersRequest,
     describe_quorum: DescribeQuorumRequest,
     describe_topic_partitions: DescribeTopicPartitionsRequest,
+    describe_transactions: DescribeTransactionsRequest,
     elect_leaders: ElectLeadersRequest,
+    end_txn: EndTxnRequest,
     find_coordinator: FindCoordinatorRequest,
     heartbeat: HeartbeatRequest,
     incremental_alter_configs: IncrementalAlterConfigsRequest,
@@ -93,22 +100,30 @@ requests! {
     list_groups: ListGroupsRequest,
     list_offsets: ListOffsetsRequest,
     list_partition_reassignments: ListPartitionReassignmentsRequest,
+    list_transactions: ListTransactionsRequest,
     metadata: MetadataRequest,
     offset_commit: OffsetCommitRequest,
     offset_delete: OffsetDeleteRequest,
     offset_fetch: OffsetFetchRequest,
     offset_for_leader_epoch: OffsetForLeaderEpochRequest,
     sync_group: SyncGroupRequest,
+    txn_offset_commit: TxnOffsetCommitRequest,
     unregister_broker: UnregisterBrokerRequest,
+    write_txn_markers: WriteTxnMarkersRequest,
 }
 
-fn is_served(head: &RequestHead) -> bool {
-    SERVED.iter().any(|(key, versions)| *key == head.api_key && versions.contains(&head.version))
+/// The requests of a listener, with their versions. A quorum of one has no business on its controller listener.
+fn served(listener: &Listener) -> impl Iterator<Item = &'static (i16, RangeInclusive<i16>)> {
+    SERVED.iter().filter(|(key, _)| !listener.is_controller || *key == ApiVersionsRequest::KEY)
+}
+
+fn is_served(head: &RequestHead, listener: &Listener) -> bool {
+    served(listener).any(|(key, versions)| *key == head.api_key && versions.contains(&head.version))
 }
 
 /// Whether the request goes to [`produce::start`] rather than to [`answer`].
-pub fn is_produce(head: &RequestHead) -> bool {
-    head.api_key == ProduceRequest::KEY && is_served(head)
+pub fn is_produce(head: &RequestHead, listener: &Listener) -> bool {
+    head.api_key == ProduceRequest::KEY && is_served(head, listener)
 }
 
 /// Any request but a produce, not yet decoded.
@@ -134,7 +149,7 @@ pub async fn answer(
     output: &mut Output,
 ) -> Result<(), Refusal> {
     let RequestHead { api_key, version, correlation_id, .. } = request.head;
-    if !is_served(&request.head) {
+    if !is_served(&request.head, context.listener) {
         return match api_key {
             ApiVersionsRequest::KEY => output.respond(correlation_id, 0, &api_versions::unsupported_version()),
             _ => Err(Refusal::NotServed { api_key, version }),

@@ -40,6 +40,7 @@ pub async fn handle(context: &Context, request: OffsetCommitRequest) -> OffsetCo
         instance: request.group_instance_id,
         generation: request.generation_id_or_member_epoch,
         retention_ms: Some(request.retention_time_ms).filter(|retention_ms| *retention_ms != -1),
+        transaction: None,
         offsets,
     };
     if let Err(error) = coordinators::ask::<()>(context, Request::Commit(commit)).await {
@@ -50,6 +51,6 @@ pub async fn handle(context: &Context, request: OffsetCommitRequest) -> OffsetCo
 }
 
 /// Despite the setting's name, Apache counts Java's characters, of which there are never more than bytes.
-fn is_longer(metadata: &str, limit: usize) -> bool {
+pub(super) fn is_longer(metadata: &str, limit: usize) -> bool {
     metadata.len() > limit && metadata.encode_utf16().count() > limit
 }

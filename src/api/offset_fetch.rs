@@ -20,7 +20,8 @@ pub async fn handle(context: &Context, request: OffsetFetchRequest) -> OffsetFet
     if context.version < BATCHED_SINCE {
         return fetch_one_group(context, request).await;
     }
-    let asked = request.groups.into_iter().map(|group| (group.group_id.clone(), Request::Fetch(group)));
+    let fetch = kind_of(&request);
+    let asked = request.groups.into_iter().map(|group| (group.group_id.clone(), fetch(group)));
     let groups = ask_each(context, asked).await.into_iter().map(|(id, topics)| {
         let group = OffsetFetchResponseGroup::default().with_group_id(id).with_error_code(error_code(&topics));
         group.with_topics(topics.unwrap_or_default())
@@ -28,15 +29,20 @@ pub async fn handle(context: &Context, request: OffsetFetchRequest) -> OffsetFet
     OffsetFetchResponse::default().with_groups(groups.collect())
 }
 
+fn kind_of(request: &OffsetFetchRequest) -> fn(OffsetFetchRequestGroup) -> Request {
+    if request.require_stable { Request::FetchStable } else { Request::Fetch }
+}
+
 /// The older versions say the same with other structs.
 async fn fetch_one_group(context: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
     let newer = |topic: &OffsetFetchRequestTopic| {
         OffsetFetchRequestTopics::default().with_name(topic.name.clone()).with_partition_indexes(topic.partition_indexes.clone())
     };
+    let fetch = kind_of(&request);
     let topics = request.topics.as_ref().map(|topics| topics.iter().map(newer).collect());
     let group = OffsetFetchRequestGroup::default().with_group_id(request.group_id).with_topics(topics);
     let response = OffsetFetchResponse::default();
-    match ask::<Vec<_>>(context, Request::Fetch(group)).await {
+    match ask::<Vec<_>>(context, fetch(group)).await {
         Ok(topics) => response.with_topics(topics.into_iter().map(older).collect()),
         Err(error) if context.version >= GROUP_ERROR_SINCE => response.with_error_code(error.code()),
         Err(error) => response.with_topics(request.topics.into_iter().flatten().map(|one| refused(one, error.code())).collect()),
@@ -50,6 +56,7 @@ fn older(topic: OffsetFetchResponseTopics) -> OffsetFetchResponseTopic {
             .with_committed_offset(one.committed_offset)
             .with_committed_leader_epoch(one.committed_leader_epoch)
             .with_metadata(one.metadata)
+            .with_error_code(one.error_code)
     });
     OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
 }

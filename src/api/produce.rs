@@ -11,6 +11,7 @@ use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{BrokerId, ProduceRequest, ProduceResponse, TopicName};
+use kafka_protocol::protocol::StrBytes;
 use smallvec::SmallVec;
 
 use super::{Output, Refusal, admin, decode, hints};
@@ -20,11 +21,14 @@ use crate::protocol::{ApiError, RequestHead};
 use crate::record::{BatchError, CheckedBatch, RECORD_ERRORS_MAX};
 use crate::runtime::{self, Permit};
 use crate::shard::{Acks, Append, ByShard, Outcomes, Shard};
+use crate::transaction::{Claim, Producer, Protocol};
 use crate::types::{NodeId, Offset};
 
 pub const VERSIONS: RangeInclusive<i16> = 3..=13;
 const STORAGE_ERROR_SINCE: i16 = 4;
 const HINTS_SINCE: i16 = 10;
+const ABORTABLE_SINCE: i16 = 11;
+const ADDS_PARTITIONS_SINCE: i16 = 12;
 const TOPIC_IDS_SINCE: i16 = 13;
 const ACKS_ALL: i16 = -1;
 
@@ -52,7 +56,7 @@ pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Re
     shard.node.storage.page_cache_room().await;
 
     let ProduceRequest { acks, timeout_ms, transactional_id, topic_data, .. } = request;
-    let rules = Rules { version, acks, has_transactional_id: transactional_id.is_some() };
+    let rules = Rules { version, acks, transactional_id: transactional_id.map(|id| id.0) };
     let response = ProduceResponse::default().with_responses(Vec::with_capacity(topic_data.len()));
     let mut pending =
         PendingProduce { correlation_id, version, acks, timeout_ms, response, owners: SmallVec::new(), permit };
@@ -87,7 +91,10 @@ pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Re
                 }
             }
             match checked {
-                Ok((owner, batch)) => appends.push(owner.shard, (place, Append { partition: owner.partition, batch })),
+                Ok((owner, batch)) => appends.push(
+                    owner.shard,
+                    (place, Append { partition: owner.partition, claim: rules.claim(&batch), batch }),
+                ),
                 Err(mut error) => {
                     has_refusals = true;
                     error.record_errors.truncate(blames_left);
@@ -115,7 +122,7 @@ pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Re
 struct Rules {
     version: i16,
     acks: i16,
-    has_transactional_id: bool,
+    transactional_id: Option<StrBytes>,
 }
 
 impl Rules {
@@ -129,14 +136,43 @@ impl Rules {
             return refusal(ResponseError::InvalidTopicException, message);
         }
         let batch = shard.checker().check(records, &topic.config, self.version, runtime::now().wall_ms)?;
-        match (batch.header.is_transactional(), self.has_transactional_id) {
-            (false, _) => Ok(batch),
-            (true, false) => refusal(
-                ResponseError::TransactionalIdAuthorizationFailed,
-                "The batch is transactional, but the request has no transactional id.".into(),
-            ),
-            (true, true) => refusal(ResponseError::InvalidTxnState, "This broker has no transactions.".into()),
+        if batch.header.is_transactional() && self.transactional_id.is_none() {
+            let message = "The batch is transactional, but the request has no transactional id.";
+            return refusal(ResponseError::TransactionalIdAuthorizationFailed, message.into());
         }
+        if batch.header.is_transactional() && batch.header.producer_id().is_none() {
+            return refusal(ResponseError::InvalidRecord, "The batch is transactional, but has no producer id.".into());
+        }
+        Ok(batch)
+    }
+
+    fn claim(&self, CheckedBatch { header, .. }: &CheckedBatch) -> Option<Box<Claim>> {
+        let id = self.transactional_id.as_ref().filter(|_| header.is_transactional())?.clone();
+        let producer = Producer { id: header.producer_id()?, epoch: header.producer_epoch() };
+        Some(Box::new(Claim { id, producer, protocol: Protocol::of(self.version, ADDS_PARTITIONS_SINCE) }))
+    }
+}
+
+/// Turns what a log or a transaction's coordinator said into an error that a producer of this version acts on.
+fn for_client(error: ApiError, version: i16) -> ApiError {
+    use ResponseError::*;
+    let not_added = "The partition was not added to the transaction.";
+    match error.kind {
+        KafkaStorageError if version < STORAGE_ERROR_SINCE => ApiError { kind: NotLeaderOrFollower, ..error },
+        ProducerFenced => InvalidProducerEpoch.into(),
+        TransactionAbortable if version < ABORTABLE_SINCE => ApiError::new(InvalidTxnState, not_added),
+        TransactionAbortable => ApiError::new(TransactionAbortable, not_added),
+        ConcurrentTransactions if version >= ADDS_PARTITIONS_SINCE => error,
+        // Every client retries after this one, and without fetching metadata first.
+        ConcurrentTransactions
+        | NetworkException
+        | CoordinatorLoadInProgress
+        | CoordinatorNotAvailable
+        | NotCoordinator => {
+            let message = format!("The transaction's coordinator cannot vouch for the partition yet: {}", error.kind);
+            ApiError::new(NotEnoughReplicas, message)
+        }
+        _ => error,
     }
 }
 
@@ -169,12 +205,7 @@ impl PendingProduce {
                         answer.base_offset = appended.base_offset.0;
                         answer.log_append_time_ms = appended.log_append_time.unwrap_or(-1);
                     }
-                    Err(mut error) => {
-                        if error.kind == ResponseError::KafkaStorageError && self.version < STORAGE_ERROR_SINCE {
-                            error.kind = ResponseError::NotLeaderOrFollower;
-                        }
-                        refuse(answer, error.into());
-                    }
+                    Err(error) => refuse(answer, for_client(error, self.version).into()),
                 }
             }
             self.owners.pop();

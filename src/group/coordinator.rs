@@ -1,6 +1,6 @@
 //! All the groups of one offsets partition: finds a request's group, and keeps their timers and their size.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -11,11 +11,16 @@ use kafka_protocol::messages::list_groups_response::ListedGroup;
 use super::deadlines::Deadlines;
 use super::history::History;
 use super::limits::{GROUP_CHARGE_BYTES, GROUPS_PER_STEP};
+use super::offsets::charge_bytes;
+use super::pending::Key;
+use super::records::Change;
 use super::scope::{Scope, Timer};
 use super::state::State;
 use super::{Caller, Event, Record, Request, Response, Step, Text, Token, keep};
 use crate::config::GroupConfig;
 use crate::protocol::ApiError;
+use crate::record::Outcome;
+use crate::types::ProducerId;
 
 #[derive(Default)]
 struct Group {
@@ -46,6 +51,8 @@ pub struct Coordinator {
     groups: BTreeMap<Text, Box<Group>>,
     /// When each group's earliest timer is due.
     wakeups: Deadlines<Text>,
+    /// The groups and partitions for which each open transaction has committed offsets.
+    transactions: BTreeMap<ProducerId, BTreeSet<(Text, Key)>>,
     sweep: Option<Sweep>,
     retention_due_ms: u64,
     topics_version: u64,
@@ -60,6 +67,7 @@ impl Coordinator {
             config,
             groups: BTreeMap::new(),
             wakeups: Deadlines::default(),
+            transactions: BTreeMap::new(),
             sweep: None,
             retention_due_ms: u64::MAX,
             topics_version: 0,
@@ -70,13 +78,41 @@ impl Coordinator {
 
     /// Applies a record of the log. All of them come before [`Self::start`].
     pub fn load(&mut self, record: &Record) {
-        let new = || Box::new(Group { id: record.group.clone(), ..Group::default() });
-        let group = self.groups.entry(record.group.clone()).or_insert_with(new);
+        self.note_transaction(record);
+        self.change(&record.group, |state| match (&record.change, record.transaction) {
+            (Change::Offset { topic, partition, value: Some(value) }, Some((producer, _))) => {
+                state.offsets.pending.add(&(topic.clone(), *partition), producer, value.clone());
+            }
+            (change, _) => state.apply(&record.group, change),
+        });
+    }
+
+    /// Applies a marker of the log, live or on load.
+    pub fn end_transaction(&mut self, producer: ProducerId, outcome: Outcome) {
+        for (group, key) in self.transactions.remove(&producer).unwrap_or_default() {
+            self.size_bytes -= charge_bytes(&group, &key.0, "");
+            self.change(&group, |state| state.offsets.end_transaction(&group, &key, producer, outcome));
+        }
+    }
+
+    fn note_transaction(&mut self, Record { group, change, transaction }: &Record) {
+        if let (Some((producer, _)), Change::Offset { topic, partition, .. }) = (transaction, change)
+            && self.transactions.entry(*producer).or_default().insert((group.clone(), (topic.clone(), *partition)))
+        {
+            self.size_bytes += charge_bytes(group, topic, "");
+        }
+    }
+
+    /// Changes what is stored of a group, and keeps the group only if it then exists.
+    fn change(&mut self, id: &Text, apply: impl FnOnce(&mut State)) {
+        let group =
+            self.groups.entry(id.clone()).or_insert_with(|| Box::new(Group { id: id.clone(), ..Group::default() }));
         self.size_bytes -= group.size_bytes();
-        group.state.apply(&record.group, &record.change);
+        apply(&mut group.state);
         self.size_bytes += group.size_bytes();
         if !group.state.exists() {
-            self.groups.remove(&record.group);
+            self.groups.remove(id);
+            self.wakeups.cancel(id);
         }
     }
 
@@ -99,6 +135,7 @@ impl Coordinator {
                 | Request::DeleteOffsets { .. }
                 | Request::DescribeConsumers(_)
         );
+        let earlier_records = step.effects.records.len();
         let outcome = match (request.group().cloned(), request) {
             (_, Request::ConsumerHeartbeat(_) | Request::DescribeConsumers(_))
                 if !self.config.serves_consumer_protocol =>
@@ -112,6 +149,7 @@ impl Coordinator {
                 self.visit(step, &id.unwrap_or_default(), |state, scope| state.handle(scope, token, caller, request))
             }
         };
+        step.effects.records[earlier_records..].iter().for_each(|record| self.note_transaction(record));
         step.effects.replies.extend(outcome.transpose().map(|reply| (token, reply)));
     }
 

@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
 
 use super::{Event, Record, Text, Topics};
 use crate::protocol::ApiError;
-use crate::types::{Now, TopicId};
+use crate::types::{Now, ProducerId, TopicId};
 
 /// The driver's name for a request, by which its reply finds the way back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,11 +62,19 @@ pub enum Request {
     Join(JoinGroupRequest),
     Sync(SyncGroupRequest),
     Heartbeat(HeartbeatRequest),
-    Leave { group: Text, members: Vec<leave_group_request::MemberIdentity> },
+    Leave {
+        group: Text,
+        members: Vec<leave_group_request::MemberIdentity>,
+    },
     ConsumerHeartbeat(ConsumerGroupHeartbeatRequest),
     Commit(Commit),
     Fetch(OffsetFetchRequestGroup),
-    DeleteOffsets { group: Text, topics: Vec<(Text, Vec<i32>)> },
+    /// A fetch that refuses each offset that an open transaction may change.
+    FetchStable(OffsetFetchRequestGroup),
+    DeleteOffsets {
+        group: Text,
+        topics: Vec<(Text, Vec<i32>)>,
+    },
     Describe(Text),
     DescribeConsumers(Text),
     Delete(Text),
@@ -82,7 +90,16 @@ pub struct Commit {
     /// A classic generation or a member epoch. It is negative from a client that is in no group.
     pub generation: i32,
     pub retention_ms: Option<i64>,
+    /// The producer and epoch whose transaction it is part of.
+    pub transaction: Option<(ProducerId, i16)>,
     pub offsets: Vec<NewOffset>,
+}
+
+impl Commit {
+    /// Whether it comes from a transactional producer that says nothing of its consumer, as older ones do.
+    pub(super) fn is_anonymous(&self) -> bool {
+        self.transaction.is_some() && self.generation < 0 && self.member.is_empty() && self.instance.is_none()
+    }
 }
 
 #[derive(Debug)]
@@ -103,7 +120,7 @@ impl Request {
             Self::Sync(request) => &request.group_id,
             Self::Heartbeat(request) => &request.group_id,
             Self::ConsumerHeartbeat(request) => &request.group_id,
-            Self::Fetch(request) => &request.group_id,
+            Self::Fetch(request) | Self::FetchStable(request) => &request.group_id,
             Self::Commit(Commit { group, .. }) | Self::Leave { group, .. } | Self::DeleteOffsets { group, .. } => group,
             Self::Describe(group) | Self::DescribeConsumers(group) | Self::Delete(group) => group,
             Self::List(_) => return None,

@@ -19,6 +19,7 @@ mod history;
 mod limits;
 mod messages;
 mod offsets;
+mod pending;
 mod records;
 mod roster;
 mod scope;

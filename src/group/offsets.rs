@@ -8,10 +8,13 @@ use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopics;
 use kafka_protocol::messages::offset_fetch_response::{OffsetFetchResponsePartitions, OffsetFetchResponseTopics};
 
 use super::limits::{COMMIT_MAX_BYTES, OFFSET_CHARGE_BYTES, TOPIC_CHARGE_BYTES};
+use super::pending::{Key, Pending};
 use super::records::{Change, StoredOffset};
 use super::scope::Scope;
-use super::{Commit, Text, keep};
+use super::{Commit, Record, Text, keep};
 use crate::protocol::ApiError;
+use crate::record::Outcome;
+use crate::types::ProducerId;
 
 /// What an offset's record takes in a batch, besides its names and its metadata.
 const RECORD_FIXED_BYTES: usize = 64;
@@ -21,15 +24,27 @@ pub struct Offsets {
     /// No topic's map is empty.
     topics: BTreeMap<Text, BTreeMap<i32, StoredOffset>>,
     size_bytes: usize,
+    pub pending: Pending,
 }
 
 /// The names count for each offset, because deleting the group writes them out for each.
-fn charge_bytes(group: &str, topic: &str, metadata: &str) -> usize {
+pub fn charge_bytes(group: &str, topic: &str, metadata: &str) -> usize {
     OFFSET_CHARGE_BYTES + group.len() + topic.len() + metadata.len()
 }
 
 impl Offsets {
     pub fn apply(&mut self, group: &str, topic: &Text, partition: i32, value: Option<&StoredOffset>) {
+        self.pending.overrule(topic, partition, value.is_none());
+        self.set(group, topic, partition, value);
+    }
+
+    pub fn end_transaction(&mut self, group: &str, key: &Key, producer: ProducerId, outcome: Outcome) {
+        if let Some(value) = self.pending.end(key, producer, outcome) {
+            self.set(group, &key.0, key.1, Some(&value));
+        }
+    }
+
+    fn set(&mut self, group: &str, topic: &Text, partition: i32, value: Option<&StoredOffset>) {
         let partitions = match self.topics.get_mut(topic) {
             Some(partitions) => partitions,
             None => {
@@ -55,11 +70,11 @@ impl Offsets {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.topics.is_empty()
+        self.topics.is_empty() && self.pending.is_empty()
     }
 
     pub fn size_bytes(&self) -> usize {
-        self.size_bytes
+        self.size_bytes + self.pending.size_bytes()
     }
 
     fn get(&self, topic: &Text, partition: i32) -> Option<&StoredOffset> {
@@ -71,7 +86,7 @@ impl Offsets {
         let (mut batch_bytes, mut growth_bytes) = (0, 0);
         for new in &commit.offsets {
             batch_bytes += RECORD_FIXED_BYTES + scope.group.len() + new.topic.len() + new.metadata.len();
-            growth_bytes += match self.get(&new.topic, new.partition) {
+            growth_bytes += match self.get(&new.topic, new.partition).filter(|_| commit.transaction.is_none()) {
                 Some(old) => new.metadata.len().saturating_sub(old.metadata.len()),
                 None => charge_bytes(scope.group, &new.topic, &new.metadata),
             };
@@ -91,7 +106,14 @@ impl Offsets {
                 expires_ms,
                 topic: expires_ms.is_none().then_some(new.topic_id),
             };
-            self.store(scope, new.topic, new.partition, Some(value));
+            let Some((producer, _)) = commit.transaction else {
+                self.store(scope, new.topic, new.partition, Some(value));
+                continue;
+            };
+            let key = (keep(&new.topic), new.partition);
+            self.pending.add(&key, producer, value.clone());
+            let change = Change::Offset { topic: key.0, partition: key.1, value: Some(value) };
+            scope.effects.records.push(Record { group: scope.group.clone(), change, transaction: commit.transaction });
         }
         Ok(())
     }
@@ -126,18 +148,36 @@ impl Offsets {
         topics.collect()
     }
 
+    /// Withholds those of the fetched offsets that an open transaction may change.
+    pub fn refuse_unstable(&self, topics: &mut [OffsetFetchResponseTopics]) {
+        for OffsetFetchResponseTopics { name, partitions, .. } in topics {
+            for one in partitions.iter_mut().filter(|one| self.pending.contains(name, one.partition_index)) {
+                *one = fetched(one.partition_index, None).with_error_code(ResponseError::UnstableOffsetCommit.code());
+            }
+        }
+    }
+
     pub fn delete(&mut self, scope: &mut Scope, topic: &Text, partitions: &[i32]) {
         for &partition in partitions {
-            if self.get(topic, partition).is_some() {
+            if self.get(topic, partition).is_some() || self.pending.contains(topic, partition) {
                 self.store(scope, topic.clone(), partition, None);
             }
         }
     }
 
+    pub fn delete_all(&mut self, scope: &mut Scope) {
+        let pending: Vec<_> = self.pending.keys().cloned().collect();
+        pending.into_iter().for_each(|(topic, partition)| self.store(scope, topic, partition, None));
+        self.delete_where(scope, |_, _, _| true);
+    }
+
+    /// Spares those that a transaction is about to replace, since a tombstone would overrule it.
     pub fn delete_where(&mut self, scope: &mut Scope, is_doomed: impl Fn(&Scope, &Text, &StoredOffset) -> bool) {
         let mut doomed = Vec::new();
         for (topic, partitions) in &self.topics {
-            let chosen = partitions.iter().filter(|(_, stored)| is_doomed(scope, topic, stored));
+            let chosen = partitions
+                .iter()
+                .filter(|(index, stored)| is_doomed(scope, topic, stored) && !self.pending.contains(topic, **index));
             doomed.extend(chosen.map(|(partition, _)| (topic.clone(), *partition)));
         }
         doomed.into_iter().for_each(|(topic, partition)| self.store(scope, topic, partition, None));

@@ -40,7 +40,7 @@ pub struct Scope<'a> {
 impl Scope<'_> {
     /// Queues a change that the caller has just applied.
     pub fn append(&mut self, change: Change) {
-        self.effects.records.push(Record { group: self.group.clone(), change });
+        self.effects.records.push(Record { group: self.group.clone(), change, transaction: None });
     }
 
     pub fn reply(&mut self, token: Token, response: Response) {

@@ -110,7 +110,7 @@ impl State {
         caller: &Caller,
         request: Request,
     ) -> Result<Option<Response>, ApiError> {
-        let exists = self.exists();
+        let (exists, requires_stable) = (self.exists(), matches!(request, Request::FetchStable(_)));
         let not_found = |what: &str| ApiError::new(ResponseError::GroupIdNotFound, format!("there is no such {what}"));
         Ok(Some(match (request, &mut self.members) {
             (Request::Join(request), _) => {
@@ -129,11 +129,15 @@ impl State {
                 Response::ConsumerHeartbeat(self.consumer_heartbeat(scope, caller, &request)?)
             }
             (Request::Commit(commit), _) => Response::Done(self.commit(scope, caller.version, commit)?),
-            (Request::Fetch(request), members) => {
+            (Request::Fetch(request) | Request::FetchStable(request), members) => {
                 if let Members::Consumers(consumers) = members {
                     consumers.admit_fetch(request.member_id.as_ref(), request.member_epoch)?;
                 }
-                Response::Fetch(self.offsets.fetch(scope, request.topics))
+                let mut topics = self.offsets.fetch(scope, request.topics);
+                if requires_stable {
+                    self.offsets.refuse_unstable(&mut topics);
+                }
+                Response::Fetch(topics)
             }
             (Request::Describe(_), Members::Classic(classic)) if exists => Response::Describe(classic.describe()),
             (Request::Describe(_), _) => return Err(not_found("classic group")),
@@ -273,6 +277,7 @@ impl State {
 
     fn commit(&mut self, scope: &mut Scope, version: i16, commit: Commit) -> Result<(), ApiError> {
         match &self.members {
+            _ if commit.is_anonymous() => Ok(()),
             _ if commit.generation >= 0 && !self.exists() => Err(match version >= COMMIT_NOT_FOUND_VERSION {
                 true => ResponseError::GroupIdNotFound,
                 false => ResponseError::IllegalGeneration,
@@ -311,7 +316,7 @@ impl State {
         if !self.is_empty() {
             return Err(ResponseError::NonEmptyGroup);
         }
-        self.offsets.delete_where(scope, |_, _, _| true);
+        self.offsets.delete_all(scope);
         self.end_protocol(scope);
         Ok(())
     }

@@ -112,6 +112,12 @@ impl SegmentIndex {
         self.extent.size_bytes = last.position.into();
     }
 
+    /// An offset above all batches before `position`, and at most an index interval or so past them.
+    pub fn offset_bound(&self, position: u64) -> Offset {
+        let next = self.offsets.get(self.offsets.partition_point(|entry| u64::from(entry.position) < position));
+        next.map_or(self.next_offset(), |entry| self.base_offset + entry.relative_offset.into())
+    }
+
     /// The entry for the greatest timestamp, if the time index does not have it yet.
     pub(super) fn pending_time_entry(&self) -> Option<TimeEntry> {
         let indexed = self.times.last().map_or(NO_TIMESTAMP, |entry| entry.timestamp);

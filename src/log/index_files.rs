@@ -73,7 +73,7 @@ impl SegmentIndex {
         let mut index = Self::new(base_offset);
         let mut buffer = Vec::new();
         let mut walk = Walk::new(file, size_bytes, &mut buffer);
-        match walk.extend(&mut index, 0, interval_bytes, Checksums::Report(&path), |_| {})? {
+        match walk.extend(&mut index, 0, interval_bytes, Checksums::Report(&path), |_, _| {})? {
             Some(flaw) => tracing::error!("{} has {flaw} at byte {}", path.display(), walk.position()),
             // The index in memory serves the read, so a full disk must not fail it.
             None => index.store(&directory).unwrap_or_else(|error| {

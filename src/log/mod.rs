@@ -2,6 +2,7 @@
 //!
 //! `docs/storage.md` describes the files, and what survives which failure.
 
+mod aborts;
 pub mod checkpoint;
 mod claim;
 pub mod cleaner;

@@ -33,6 +33,8 @@ pub(super) enum FileKind {
     Draft,
     /// Empty. The log is compacted below its offset.
     Cleaned,
+    /// Aborted transactions, the last of which has its marker at the file's offset.
+    Aborts,
 }
 
 impl FileKind {
@@ -48,6 +50,7 @@ impl FileKind {
             Self::Snapshot => "state",
             Self::Draft => "draft",
             Self::Cleaned => "cleaned",
+            Self::Aborts => "aborts",
         }
     }
 
@@ -60,7 +63,8 @@ impl FileKind {
         if digits.len() != OFFSET_DIGITS || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
             return None;
         }
-        let mut kinds = [Self::Log, Self::Snapshot, Self::Draft, Self::Cleaned].into_iter().chain(Self::DERIVED);
+        let mut kinds =
+            [Self::Log, Self::Snapshot, Self::Draft, Self::Cleaned, Self::Aborts].into_iter().chain(Self::DERIVED);
         let kind = kinds.find(|kind| kind.extension() == extension)?;
         Some((kind, Offset(digits.parse().ok()?)))
     }

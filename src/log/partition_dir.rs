@@ -33,6 +33,7 @@ pub(super) struct Listing {
     /// The segments that have a summary or an index, whether or not they still exist.
     pub indexed: Vec<Offset>,
     pub cleaned: Vec<Offset>,
+    pub aborts: Vec<Offset>,
     pub drafts: Vec<Offset>,
     /// Each swap is durably finished before the next begins, so there is at most one.
     pub swaps: Vec<Range<Offset>>,
@@ -123,6 +124,7 @@ impl Listing {
             Some((FileKind::Log, offset)) => listing.segments.push(offset),
             Some((FileKind::Snapshot, offset)) => listing.snapshots.push(offset),
             Some((FileKind::Cleaned, offset)) => listing.cleaned.push(offset),
+            Some((FileKind::Aborts, offset)) => listing.aborts.push(offset),
             Some((FileKind::Draft, offset)) => listing.drafts.push(offset),
             Some((_, offset)) => listing.indexed.push(offset),
             None => {
@@ -135,6 +137,7 @@ impl Listing {
             &mut listing.snapshots,
             &mut listing.indexed,
             &mut listing.cleaned,
+            &mut listing.aborts,
             &mut listing.drafts,
         ] {
             offsets.sort_unstable();

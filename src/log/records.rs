@@ -9,6 +9,8 @@ use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 
 use super::file::SegmentFile;
+use crate::record;
+use crate::types::Offset;
 
 /// Holds until its log is cut. A range that was found before then may have other bytes since.
 #[derive(Clone, Default)]
@@ -72,6 +74,8 @@ impl Piece {
 pub struct Records {
     pub pieces: SmallVec<[Piece; 1]>,
     pub(super) first_batch_bytes: usize,
+    /// An offset above all of the batches, if they are in a file.
+    pub(super) file_end_bound: Option<Offset>,
     /// Whether the log goes on after these.
     pub has_more: bool,
     /// Whether they start before the last segment, so that no append can add to them.
@@ -81,6 +85,15 @@ pub struct Records {
 impl Records {
     pub fn size_bytes(&self) -> usize {
         self.pieces.iter().map(Piece::len).sum()
+    }
+
+    /// An offset above all of the batches, and not far above.
+    pub(super) fn end_bound(&self) -> Offset {
+        let bound = match self.pieces.last() {
+            Some(Piece::Memory(bytes)) => record::batches(bytes).flatten().last().map(|last| last.header.next_offset()),
+            _ => self.file_end_bound,
+        };
+        bound.unwrap_or(Offset(i64::MAX))
     }
 
     /// Copies the batches for the broker's own use. Call it at once, while file ranges are still in the page cache.

@@ -25,8 +25,9 @@ use super::seal::close_segment;
 use super::snapshot::Snapshot;
 use super::walk::{Checksums, Flaw, WINDOW_MIN_BYTES, Walk};
 use crate::config::IoMode;
-use crate::record::BatchHeader;
+use crate::record::{BatchHeader, Marker};
 use crate::replica::epochs::Epochs;
+use crate::replica::outcomes::Outcomes;
 use crate::replica::producers::Producers;
 use crate::types::Offset;
 
@@ -48,6 +49,7 @@ pub struct Recovered {
     /// The log is compacted below this.
     pub cleaned_offset: Offset,
     pub producers: Producers,
+    pub outcomes: Outcomes,
     pub epochs: Epochs,
 }
 
@@ -82,11 +84,12 @@ pub(super) struct Recovery<'a> {
     pub buffer: &'a mut Vec<u8>,
 }
 
-/// Producers and epochs: a snapshot, and the batches replayed on top of it.
+/// Producers, transactions and epochs: a snapshot, and the batches replayed on top of it.
 #[derive(Default)]
 struct Replay {
     snapshot_offset: Offset,
     producers: Producers,
+    outcomes: Outcomes,
     epochs: Epochs,
 }
 
@@ -131,6 +134,7 @@ impl Recovery<'_> {
                 while let Some(stale) = self.listing.cleaned.pop_if(|mark| *mark > active.index.base_offset()) {
                     self.directory.remove(&FileKind::Cleaned.name(stale))?;
                 }
+                self.remove_needless_aborts(&mut replay.outcomes)?;
                 return Ok(self.finish(segments, active, replay));
             }
         }
@@ -151,6 +155,7 @@ impl Recovery<'_> {
             active_index: active.index,
             active_tail: active.tail,
             producers: replay.producers,
+            outcomes: replay.outcomes,
             epochs: replay.epochs,
         }
     }
@@ -166,16 +171,31 @@ impl Recovery<'_> {
 
     fn load_snapshot(&mut self) -> io::Result<Replay> {
         while let Some(&snapshot_offset) = self.listing.snapshots.last() {
-            if let Some((producers, epochs)) = Snapshot::load(&self.directory, snapshot_offset)? {
-                return Ok(Replay { snapshot_offset, producers, epochs });
+            if let Some((producers, mut outcomes, epochs)) = Snapshot::load(&self.directory, snapshot_offset)? {
+                outcomes.trim(self.aborts_floor().min(snapshot_offset));
+                if outcomes.chunks().all(|chunk| self.listing.aborts.binary_search(&chunk.marker_offset).is_ok()) {
+                    return Ok(Replay { snapshot_offset, producers, outcomes, epochs });
+                }
             }
             tracing::warn!(
-                "{} is damaged, and will be rebuilt",
+                "{} is damaged or lacks one of its .aborts files, and will be rebuilt",
                 self.path(FileKind::Snapshot, snapshot_offset).display()
             );
             self.remove_snapshots_after(snapshot_offset + -1)?;
         }
         Ok(Replay::default())
+    }
+
+    /// No aborted record is left below this offset.
+    fn aborts_floor(&self) -> Offset {
+        self.listing.segments[0].max(self.listing.cleaned.last().copied().unwrap_or_default())
+    }
+
+    fn remove_needless_aborts(&self, outcomes: &mut Outcomes) -> io::Result<()> {
+        outcomes.trim(self.aborts_floor());
+        let needed: Vec<_> = outcomes.chunks().map(|chunk| chunk.marker_offset).collect();
+        let mut needless = self.listing.aborts.iter().filter(|offset| needed.binary_search(offset).is_err());
+        needless.try_for_each(|offset| self.directory.remove(&FileKind::Aborts.name(*offset)).map(drop))
     }
 
     /// Durably, or a power cut could bring back a snapshot of batches whose offsets have since been reused.
@@ -290,8 +310,9 @@ impl Recovery<'_> {
         let written_ms = segment.status.modified_ms.min(self.now_wall_ms);
         let from = index.position_at_or_before(index.size_bytes());
         let mut walk = Walk::new(&segment.file, segment.status.length_bytes, self.buffer);
-        let flaw =
-            walk.extend(&mut index, from, self.interval_bytes, checksums, |batch| replay.apply(batch, written_ms))?;
+        let flaw = walk.extend(&mut index, from, self.interval_bytes, checksums, |header, marker| {
+            replay.apply(header, marker, written_ms)
+        })?;
 
         let (folder, end) = (&self.dir.folder, walk.position());
         let tail_bytes = if folder.io_mode == IoMode::Direct { end as usize % folder.block_bytes } else { 0 };
@@ -304,7 +325,7 @@ impl Recovery<'_> {
 
     /// Saves the next start the replay that this one needed.
     fn store_snapshot(&mut self, offset: Offset, replay: &Replay) -> io::Result<()> {
-        let snapshot = Snapshot::new(offset, &replay.producers, &replay.epochs);
+        let snapshot = Snapshot::new(offset, &replay.producers, &replay.outcomes, &replay.epochs);
         snapshot.store(&self.directory, &self.listing.snapshots, false)?;
         self.listing.snapshots.push(offset);
         Ok(())
@@ -368,9 +389,9 @@ impl Segment {
 }
 
 impl Replay {
-    fn apply(&mut self, header: &BatchHeader, written_ms: i64) {
+    fn apply(&mut self, header: &BatchHeader, marker: Option<Marker>, written_ms: i64) {
         if header.base_offset() >= self.snapshot_offset {
-            self.producers.record(header, header.base_offset(), written_ms);
+            self.outcomes.observe(&mut self.producers, header, marker, written_ms);
             if let Some(epoch) = header.leader_epoch() {
                 self.epochs.assign(epoch, header.base_offset());
             }

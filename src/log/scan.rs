@@ -8,7 +8,7 @@ use std::io;
 use bytes::Bytes;
 
 use super::file::SegmentFile;
-use crate::record::{self, BatchHeader, HEADER_BYTES, Inflater};
+use crate::record::{self, Batch, BatchHeader, HEADER_BYTES, Inflater, MARKER_MAX_BYTES, Marker};
 use crate::types::{LeaderEpoch, Offset};
 
 /// With the default `index.interval.bytes`, one window holds every header between two index entries.
@@ -67,6 +67,24 @@ impl<'a, S: ReadAt + ?Sized> Headers<'a, S> {
         Ok(Some((position, header)))
     }
 
+    fn marker(&self, position: u64, header: BatchHeader) -> io::Result<Option<Marker>> {
+        if !header.is_control() || header.size_bytes() > MARKER_MAX_BYTES {
+            return Ok(None);
+        }
+        let mut buffer = [0; MARKER_MAX_BYTES];
+        let bytes = &mut buffer[..header.size_bytes()];
+        let held = &self.window[(position - self.window_position) as usize..self.window_bytes];
+        let mut filled = held.len().min(bytes.len());
+        bytes[..filled].copy_from_slice(&held[..filled]);
+        while filled < bytes.len() {
+            match self.source.read_at(position + filled as u64, &mut bytes[filled..])? {
+                0 => return Err(damage(position, "the file ends early")),
+                count => filled += count,
+            }
+        }
+        Ok(Marker::read(Batch { header, bytes }))
+    }
+
     /// The next batch that is `wanted`. The end must be a batch boundary.
     fn find(&mut self, wanted: impl Fn(&BatchHeader) -> bool) -> io::Result<Option<(u64, BatchHeader)>> {
         while let Some((position, header)) = self.next_whole()? {
@@ -105,17 +123,17 @@ pub fn find_offset(
     Headers::new(source, from, end).find(|header| header.last_offset() >= offset)
 }
 
-/// Gives `visit` the header of each batch that lies wholly below `offset`.
+/// Gives `visit` the header of each batch that lies wholly below `offset`, and its marker if it is one.
 pub fn visit_below(
     source: &(impl ReadAt + ?Sized),
     from: u64,
     end: u64,
     offset: Offset,
-    mut visit: impl FnMut(&BatchHeader),
+    mut visit: impl FnMut(&BatchHeader, Option<Marker>),
 ) -> io::Result<()> {
     let mut headers = Headers::new(source, from, end);
-    while let Some((_, header)) = headers.next_whole()?.filter(|(_, header)| header.last_offset() < offset) {
-        visit(&header);
+    while let Some((position, header)) = headers.next_whole()?.filter(|(_, header)| header.last_offset() < offset) {
+        visit(&header, headers.marker(position, header)?);
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A partition's producers and leader epochs at one offset, so that recovery need not replay the whole log.
+//! A partition's producers, transactions and leader epochs at one offset, so that recovery need not replay the whole log.
 //!
 //! - The snapshot at an offset reflects every batch below it, and none from it on.
 //! - It can always be rebuilt from the log, except for producers whose batches retention has removed.
@@ -9,6 +9,7 @@ use super::directory::Directory;
 use super::envelope::Envelope;
 use super::names::FileKind;
 use crate::replica::epochs::{Epochs, StoredEpochs};
+use crate::replica::outcomes::Outcomes;
 use crate::replica::producers::{Producers, StoredProducers};
 use crate::types::Offset;
 
@@ -23,8 +24,8 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// `offset` is the one that the next batch will get.
-    pub fn new(offset: Offset, producers: &Producers, epochs: &Epochs) -> Self {
-        Self { offset, bytes: SNAPSHOT.encode(&(offset, producers.to_stored(), epochs.to_stored())) }
+    pub fn new(offset: Offset, producers: &Producers, outcomes: &Outcomes, epochs: &Epochs) -> Self {
+        Self { offset, bytes: SNAPSHOT.encode(&(offset, producers.to_stored(), outcomes, epochs.to_stored())) }
     }
 
     /// Stores it beside the `existing` ones, which are in ascending order, and removes those that it supersedes.
@@ -45,11 +46,11 @@ impl Snapshot {
     }
 
     /// Gives `None` if the file is missing or damaged.
-    pub(super) fn load(directory: &Directory, offset: Offset) -> io::Result<Option<(Producers, Epochs)>> {
+    pub(super) fn load(directory: &Directory, offset: Offset) -> io::Result<Option<(Producers, Outcomes, Epochs)>> {
         let Some(bytes) = directory.read(&FileKind::Snapshot.name(offset))? else { return Ok(None) };
-        let stored: Option<(Offset, StoredProducers, StoredEpochs)> = SNAPSHOT.decode(&bytes)?;
-        Ok(stored
-            .filter(|(stored_offset, ..)| *stored_offset == offset)
-            .map(|(_, producers, epochs)| (Producers::from_stored(producers), Epochs::from_stored(epochs))))
+        let stored: Option<(Offset, StoredProducers, Outcomes, StoredEpochs)> = SNAPSHOT.decode(&bytes)?;
+        Ok(stored.filter(|(stored_offset, ..)| *stored_offset == offset).map(|(_, producers, outcomes, epochs)| {
+            (Producers::from_stored(producers), outcomes, Epochs::from_stored(epochs))
+        }))
     }
 }

@@ -18,6 +18,7 @@ use super::partition_dir::{Listing, PartitionDir, remove_indexes, remove_segment
 use super::scan;
 use super::snapshot::Snapshot;
 use crate::config::IoMode;
+use crate::replica::outcomes::Outcomes;
 use crate::replica::producers::Producers;
 use crate::types::Offset;
 
@@ -46,6 +47,8 @@ pub(super) struct Truncated {
     /// In direct mode, the segment's last partial block.
     pub tail: Bytes,
     pub producers: Producers,
+    /// If the log was replayed.
+    pub outcomes: Option<Outcomes>,
 }
 
 impl Job {
@@ -57,7 +60,7 @@ impl Job {
             None => SegmentIndex::load(&self.dir, base_offset, &file, size_bytes, self.interval_bytes)?,
         };
         index.rewind_before(self.offset);
-        scan::visit_below(&file, index.size_bytes(), size_bytes, self.offset, |header| {
+        scan::visit_below(&file, index.size_bytes(), size_bytes, self.offset, |header, _| {
             index.observe(header, self.interval_bytes);
         })?;
         let (folder, kept_bytes) = (&self.dir.folder, index.size_bytes());
@@ -65,20 +68,27 @@ impl Job {
         let tail = file.read_at(kept_bytes - tail_bytes as u64, tail_bytes)?;
 
         let listing = Listing::read(&directory)?;
-        let producers = match &self.producers {
-            Some(producers) => producers.clone(),
-            None => self.replay(&directory, &listing, index.next_offset())?,
+        let (producers, outcomes) = match &self.producers {
+            Some(producers) => (producers.clone(), None),
+            None => self
+                .replay(&directory, &listing, index.next_offset())
+                .map(|(producers, outcomes)| (producers, Some(outcomes)))?,
         };
         remove_after(&directory, &listing, Some((base_offset, index.next_offset())))?;
         file.cut(kept_bytes)?;
-        Ok(Truncated { index, tail, producers })
+        Ok(Truncated { index, tail, producers, outcomes })
     }
 
-    fn replay(&self, directory: &Directory, listing: &Listing, end_offset: Offset) -> io::Result<Producers> {
-        let (mut from, mut producers) = (Offset(0), Producers::default());
+    fn replay(
+        &self,
+        directory: &Directory,
+        listing: &Listing,
+        end_offset: Offset,
+    ) -> io::Result<(Producers, Outcomes)> {
+        let (mut from, mut producers, mut outcomes) = (Offset(0), Producers::default(), Outcomes::default());
         for &offset in listing.snapshots.iter().rev().filter(|offset| **offset <= end_offset) {
-            if let Some((stored, _)) = Snapshot::load(directory, offset)? {
-                (from, producers) = (offset, stored);
+            if let Some(stored) = Snapshot::load(directory, offset)? {
+                (from, (producers, outcomes, _)) = (offset, stored);
                 break;
             }
         }
@@ -86,13 +96,13 @@ impl Job {
         for segment in &self.segments[first..] {
             let file = SegmentFile::open(&self.dir, segment.base_offset)?;
             let written_ms = file.status()?.modified_ms.min(self.now_wall_ms);
-            scan::visit_below(&file, 0, segment.size_bytes, end_offset, |header| {
+            scan::visit_below(&file, 0, segment.size_bytes, end_offset, |header, marker| {
                 if header.base_offset() >= from {
-                    producers.record(header, header.base_offset(), written_ms);
+                    outcomes.observe(&mut producers, header, marker, written_ms);
                 }
             })?;
         }
-        Ok(producers)
+        Ok((producers, outcomes))
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use super::file::SegmentFile;
 use super::index::SegmentIndex;
-use crate::record::{BatchHeader, HEADER_BYTES};
+use crate::record::{Batch, BatchHeader, HEADER_BYTES, MARKER_MAX_BYTES, Marker};
 
 /// The first read is small, because a small log may be followed by megabytes of preallocated zeros.
 pub(super) const WINDOW_MIN_BYTES: usize = 16 * 1024;
@@ -69,7 +69,7 @@ impl<'a> Walk<'a> {
         from: u64,
         interval_bytes: u64,
         checksums: Checksums<'_>,
-        mut visit: impl FnMut(&BatchHeader),
+        mut visit: impl FnMut(&BatchHeader, Option<Marker>),
     ) -> io::Result<Option<Flaw>> {
         self.position = from;
         let mut next_offset = index.base_offset();
@@ -84,7 +84,7 @@ impl<'a> Walk<'a> {
                 return Ok(Some(Flaw::Offsets));
             }
             match (self.checksum_holds(header.size_bytes())?, checksums) {
-                (true, _) => visit(&header),
+                (true, _) => visit(&header, self.marker(header)?),
                 (false, Checksums::Stop) => return Ok(Some(Flaw::Checksum)),
                 (false, Checksums::Report(path)) => {
                     tracing::error!("{} has {} at byte {}", path.display(), Flaw::Checksum, self.position);
@@ -109,6 +109,14 @@ impl<'a> Walk<'a> {
             Err(_) if bytes.len() < HEADER_BYTES => Err(Flaw::Incomplete),
             Err(_) => Err(Flaw::NotABatch),
         })
+    }
+
+    fn marker(&mut self, header: BatchHeader) -> io::Result<Option<Marker>> {
+        let size_bytes = header.size_bytes();
+        if !header.is_control() || size_bytes > MARKER_MAX_BYTES {
+            return Ok(None);
+        }
+        Ok(Marker::read(Batch { header, bytes: &self.bytes_at(self.position, size_bytes)?[..size_bytes] }))
     }
 
     fn checksum_holds(&mut self, batch_bytes: usize) -> io::Result<bool> {

@@ -7,6 +7,7 @@
 mod connection;
 pub mod fetch;
 mod reader;
+pub mod transactions;
 
 use std::io;
 

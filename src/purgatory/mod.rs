@@ -51,9 +51,15 @@ impl FetchWait {
 pub struct ParkedFetches {
     /// Each with the bytes that this partition may still add to it.
     waits: Vec<(Arc<FetchWait>, usize)>,
+    grown_bytes: usize,
 }
 
 impl ParkedFetches {
+    /// All the growth so far. It wraps around.
+    pub fn grown_bytes(&self) -> usize {
+        self.grown_bytes
+    }
+
     pub fn park(&mut self, wait: Arc<FetchWait>, room_bytes: usize) {
         // Sweeping only before the list would grow keeps parking cheap however many wait.
         if self.waits.len() == self.waits.capacity() {
@@ -63,6 +69,7 @@ impl ParkedFetches {
     }
 
     pub fn on_growth(&mut self, grown_bytes: usize) {
+        self.grown_bytes = self.grown_bytes.wrapping_add(grown_bytes);
         self.waits.retain_mut(|(wait, room_bytes)| {
             let counted_bytes = grown_bytes.min(*room_bytes);
             *room_bytes -= counted_bytes;

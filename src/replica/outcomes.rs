@@ -7,11 +7,15 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::Outcome;
+use super::producers::Producers;
+use crate::record::{BatchHeader, Marker, Outcome};
 use crate::types::{Offset, ProducerId};
 
 /// The aborts in one chunk. Twice as many are the most that stay in memory while the disk keeps up.
 pub const CHUNK_ABORTS: usize = 4096;
+
+/// Beyond this many, readers need not wait for the oldest marker. Its outcome is final before it is committed.
+const UNCOMMITTED_MAX: usize = 4096;
 
 /// Where one transaction lies in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,7 +53,27 @@ pub struct Outcomes {
 }
 
 impl Outcomes {
+    /// Takes a log's next batch into its `producers`, and notes the transaction that it may end.
+    #[inline]
+    pub fn observe(
+        &mut self,
+        producers: &mut Producers,
+        header: &BatchHeader,
+        marker: Option<Marker>,
+        now_wall_ms: i64,
+    ) {
+        producers.record(header, header.base_offset(), now_wall_ms);
+        if let Some(marker) = marker
+            && let Some(span) = producers.end(header, marker)
+        {
+            self.record(span, marker.outcome);
+        }
+    }
+
     pub fn record(&mut self, span: Span, outcome: Outcome) {
+        if self.uncommitted.len() == UNCOMMITTED_MAX {
+            self.uncommitted.pop_front();
+        }
         self.uncommitted.push_back(span);
         if outcome == Outcome::Abort {
             self.recent.push_back(span);
@@ -64,6 +88,12 @@ impl Outcomes {
     pub fn stable_offset(&self, first_open: Option<Offset>, high_watermark: Offset) -> Offset {
         let uncommitted = self.uncommitted.iter().filter(|span| span.marker_offset >= high_watermark);
         uncommitted.map(|span| span.first_offset).chain(first_open).fold(high_watermark, Offset::min)
+    }
+
+    /// Whether any abort may have records from `offset` on.
+    pub fn has_aborts_from(&self, offset: Offset) -> bool {
+        let last = self.recent.back().map(|span| span.marker_offset);
+        last.or_else(|| Some(self.chunks.back()?.marker_offset)) >= Some(offset)
     }
 
     /// The stored chunks that may have aborts with records in `offsets`, and those in memory that do.
@@ -99,7 +129,6 @@ impl Outcomes {
 
     /// Forgets the markers from `end_offset` on.
     pub fn truncate(&mut self, end_offset: Offset) {
-        self.floor = self.floor.min(end_offset);
         self.uncommitted.retain(|span| span.marker_offset < end_offset);
         self.recent.retain(|span| span.marker_offset < end_offset);
     }

@@ -196,9 +196,12 @@ impl Producers {
         });
     }
 
-    /// The last offset of each producer's last batch, which compaction must keep.
+    /// The last offset of each producer's last batch, which compaction must keep. A marker counts only if it
+    /// is all that there is of the producer's epoch.
     pub fn last_offsets(&self) -> impl Iterator<Item = Offset> {
-        self.known.values().filter_map(|producer| Some(producer.batches.back()?.last_offset))
+        self.known
+            .values()
+            .map(|producer| producer.batches.back().map_or(producer.last_offset, |last| last.last_offset))
     }
 
     /// Goes by offsets, not by the clock, so that a replay forgets the same producers.

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::producers::Producers;
-use crate::record::BatchHeader;
+use crate::record::{BatchHeader, Marker};
 use crate::types::Offset;
 
 /// The most uncommitted batches that can be undone from memory.
@@ -18,7 +18,7 @@ pub struct Rewind {
     offset: Offset,
     producers: Producers,
     /// Each with the time at which it was appended.
-    since: VecDeque<(BatchHeader, i64)>,
+    since: VecDeque<(BatchHeader, Option<Marker>, i64)>,
 }
 
 impl Rewind {
@@ -28,9 +28,9 @@ impl Rewind {
     }
 
     /// Notes a batch whose offsets are assigned.
-    pub fn record(&mut self, header: &BatchHeader, now_wall_ms: i64) {
+    pub fn record(&mut self, header: &BatchHeader, marker: Option<Marker>, now_wall_ms: i64) {
         if header.producer_id().is_some() {
-            self.since.push_back((*header, now_wall_ms));
+            self.since.push_back((*header, marker, now_wall_ms));
             if self.since.len() > BATCHES_MAX {
                 self.commit(self.since[0].0.next_offset());
             }
@@ -39,8 +39,12 @@ impl Rewind {
 
     /// Gives up the means to go back below `offset`.
     pub fn commit(&mut self, offset: Offset) {
-        while let Some((header, at_ms)) = self.since.pop_front_if(|(header, _)| header.next_offset() <= offset) {
+        while let Some((header, marker, at_ms)) = self.since.pop_front_if(|(header, ..)| header.next_offset() <= offset)
+        {
             self.producers.record(&header, header.base_offset(), at_ms);
+            if let Some(marker) = marker {
+                self.producers.end(&header, marker);
+            }
             self.offset = header.next_offset();
         }
     }
@@ -76,7 +80,7 @@ mod tests {
             let mut producers = history[offset].clone();
             producers.record(&header, header.base_offset(), 0);
             history.push(producers);
-            rewind.record(&header, 0);
+            rewind.record(&header, None, 0);
         }
         assert_eq!(rewind.producers_at(Offset(49)), None);
         rewind.commit(Offset(1000));

@@ -20,7 +20,7 @@ struct Due {
 /// The cleaner neither maps nor changes anything from here on. A record that might still be taken back must not
 /// replace an older one.
 fn cleanable_end(partition: &Partition) -> Offset {
-    partition.high_watermark()
+    partition.log.stable_offset()
 }
 
 impl Shard {

@@ -1,12 +1,14 @@
 //! The owner's part of a consumer's fetch: reads its partitions, and parks the fetch on them if it is short of bytes.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
 use super::{Partition, Shard};
 use crate::log::{Reader, Records};
-use crate::purgatory::FetchWait;
+use crate::purgatory::{FetchWait, ParkedFetches};
+use crate::replica::outcomes::Span;
 use crate::runtime;
 use crate::types::{LeaderEpoch, NodeId, Offset, PartitionId};
 
@@ -31,6 +33,7 @@ pub struct Read {
 pub struct Consumer {
     /// Whether its version lets a follower answer.
     pub reads_followers: bool,
+    pub is_read_committed: bool,
     /// Its rack, if it named one and `replica.selector.class` is set.
     pub rack: Option<Arc<str>>,
 }
@@ -75,13 +78,16 @@ pub struct Fetched {
     /// What the fetch allowed for this partition.
     pub max_bytes: usize,
     pub high_watermark: Offset,
+    pub stable_offset: Offset,
     pub start_offset: Offset,
+    /// For a reader of committed data, the transactions among the records that it must skip.
+    pub aborted: Vec<Span>,
     pub detour: Option<Detour>,
 }
 
 impl Fetched {
-    pub fn offsets(&self) -> (Offset, Offset) {
-        (self.high_watermark, self.start_offset)
+    pub fn offsets(&self) -> [Offset; 3] {
+        [self.high_watermark, self.stable_offset, self.start_offset]
     }
 
     /// What a result counts towards `fetch.min.bytes`. Bad news is enough by itself, and so is a backlog.
@@ -110,11 +116,12 @@ impl Shard {
         let mut spending = Spending::new(max_bytes);
         for (label, Read { partition: id, position }) in reads {
             let partition = self.serving(id);
-            let before = partition.as_ref().ok().map(|it| (it.grown_bytes.get(), it.leader_epoch.get()));
+            let before =
+                partition.as_ref().ok().map(|it| (it.parked(&consumer).borrow().grown_bytes(), it.leader_epoch.get()));
             let result = async { partition?.fetch(&consumer, position, spending).await }.await;
             spending.count(&result);
             if let Some(wait) = &wait {
-                self.park_fetch(wait, id, Fetched::credit_bytes(&result), position.max_bytes, before);
+                self.park_fetch(&consumer, wait, id, Fetched::credit_bytes(&result), position.max_bytes, before);
             }
             results.push((label, result));
             runtime::yield_if_needed().await;
@@ -124,6 +131,7 @@ impl Shard {
 
     fn park_fetch(
         &self,
+        consumer: &Consumer,
         wait: &Arc<FetchWait>,
         id: PartitionId,
         found: usize,
@@ -134,10 +142,10 @@ impl Shard {
         let unchanged = self.partition(id).ok().zip(before).filter(|(it, (_, epoch))| it.leader_epoch.get() == *epoch);
         let Some((partition, (grown_before, _))) = unchanged else { return wait.credit(usize::MAX) };
         let room_bytes = max_bytes.saturating_sub(found);
-        let missed_bytes = partition.grown_bytes.get().wrapping_sub(grown_before).min(room_bytes);
+        let missed_bytes = partition.parked(consumer).borrow().grown_bytes().wrapping_sub(grown_before).min(room_bytes);
         wait.credit(found.saturating_add(missed_bytes));
         if !wait.is_over() {
-            partition.fetches.borrow_mut().park(wait.clone(), room_bytes - missed_bytes);
+            partition.parked(consumer).borrow_mut().park(wait.clone(), room_bytes - missed_bytes);
         }
     }
 }
@@ -153,16 +161,24 @@ impl Partition {
             None => self.divergence(position)?.map(|(epoch, end_offset)| Detour::Diverges(epoch, end_offset)),
         };
         let max_bytes = position.max_bytes.min(left.room_bytes);
-        let records = match detour {
-            None => self.log.read(Reader::Consumer, position.offset, max_bytes, left.is_first).await?,
-            Some(_) => Records::default(),
+        let (records, aborted) = match detour {
+            None if consumer.is_read_committed => {
+                self.log.read_committed(position.offset, max_bytes, left.is_first).await?
+            }
+            None => (self.log.read(Reader::Consumer, position.offset, max_bytes, left.is_first).await?, Vec::new()),
+            Some(_) => Default::default(),
         };
-        Ok(self.fetched(records, position, detour))
+        Ok(Fetched { aborted, ..self.fetched(records, position, detour) })
+    }
+
+    fn parked(&self, consumer: &Consumer) -> &RefCell<ParkedFetches> {
+        if consumer.is_read_committed { &self.stable_fetches } else { &self.fetches }
     }
 
     pub(super) fn fetched(&self, records: Records, position: Position, detour: Option<Detour>) -> Fetched {
         let (high_watermark, start_offset) = (self.high_watermark(), self.log.start_offset());
-        Fetched { records, max_bytes: position.max_bytes, high_watermark, start_offset, detour }
+        let (stable_offset, aborted) = (self.log.stable_offset(), Vec::new());
+        Fetched { records, max_bytes: position.max_bytes, high_watermark, stable_offset, start_offset, aborted, detour }
     }
 
     /// The follower to which a leader in another rack sends a consumer.

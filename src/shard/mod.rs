@@ -5,9 +5,9 @@
 //! - No `RefCell` borrow spans an await.
 
 mod cleaning;
+mod coordinators;
 mod fetch;
 mod fetcher;
-mod groups;
 mod leaders;
 mod node;
 mod partition;
@@ -17,6 +17,7 @@ mod role;
 mod routing;
 mod supply;
 mod throttles;
+mod transactions;
 mod upkeep;
 mod view;
 
@@ -35,13 +36,19 @@ pub use produce::{Acks, Append, AppendOutcome, Outcomes};
 pub use routing::ByShard;
 pub use supply::{Demand, Replica};
 pub use throttles::Paces;
+pub use transactions::{MARKER_WAIT_MS, Mark};
 pub use view::{Owner, Placed, Update, View};
 
+use self::coordinators::{Groups, Hosts, Transactions};
+use self::transactions::Couriers;
 use crate::log::recovery::Recovered;
+use crate::metadata::Endpoint;
+use crate::peer::PeerError;
+use crate::peer::transactions::{Delivery, Inquiry};
 use crate::record::Checker;
 use crate::runtime::Turns;
 use crate::runtime::lanes::{self, Doorbell, ShardId};
-use crate::types::PartitionId;
+use crate::types::{NodeId, PartitionId};
 
 pub struct Shard {
     pub id: ShardId,
@@ -61,7 +68,10 @@ pub struct Shard {
     checkpointing: Turns,
     /// Each deletion that is under way holds a clone.
     deleting: Rc<()>,
-    groups: groups::Groups,
+    groups: Hosts<Groups>,
+    transactions: Hosts<Transactions>,
+    inquiries: Couriers<Inquiry>,
+    deliveries: Couriers<Delivery>,
     leaders: leaders::Leaders,
     fetchers: fetcher::Fetchers,
     throttles: throttles::Throttles,
@@ -87,7 +97,10 @@ impl Shard {
             checkpoints: upkeep::Checkpoints::default(),
             checkpointing: Turns::default(),
             deleting: Rc::default(),
-            groups: groups::Groups::default(),
+            groups: Hosts::default(),
+            transactions: Hosts::default(),
+            inquiries: Couriers::default(),
+            deliveries: Couriers::default(),
             is_applying: Cell::new(false),
             leaders: leaders::Leaders::default(),
             fetchers: fetcher::Fetchers::default(),
@@ -119,6 +132,13 @@ impl Shard {
     /// The metadata that this shard's partitions follow now.
     fn known_view(&self) -> Rc<View> {
         self.view.borrow().clone()
+    }
+
+    /// Where another broker listens for its peers.
+    fn peer_endpoint(&self, node: NodeId) -> Result<Endpoint, PeerError> {
+        let (view, listener) = (self.view(), &self.node.config.replication.listener);
+        let endpoint = view.image.broker(node).and_then(|broker| broker.endpoint(listener));
+        endpoint.cloned().ok_or_else(|| PeerError::NoEndpoint(listener.clone()))
     }
 
     pub fn checker(&self) -> RefMut<'_, Checker> {

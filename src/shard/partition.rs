@@ -5,6 +5,7 @@
 use std::cell::{Cell, RefCell};
 use std::cmp::Ordering;
 use std::fmt;
+use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,15 +15,17 @@ use kafka_protocol::ResponseError;
 use super::Shard;
 use super::produce::Ticket;
 use super::role::Role;
+use super::transactions::Held;
 use crate::config::TopicConfig;
 use crate::log::folder::Folder;
 use crate::log::partition_dir::PartitionDir;
 use crate::log::scan::TimestampMatch;
-use crate::log::{Log, ReadError};
+use crate::log::{Log, ReadError, Reader};
 use crate::protocol::ApiError;
 use crate::purgatory::{ParkedFetches, ParkedProduces, Uncommitted, Watchers};
 use crate::record::NO_TIMESTAMP;
 use crate::runtime::{self, Notify};
+use crate::transaction::Gate;
 use crate::types::{LeaderEpoch, Offset, PartitionId};
 
 pub struct Partition {
@@ -34,11 +37,14 @@ pub struct Partition {
     pub(super) writes: RefCell<ParkedProduces<Ticket>>,
     /// The produces that wait for the high watermark.
     pub(super) commits: RefCell<ParkedProduces<Ticket>>,
+    pub(super) gate: RefCell<Gate<Held>>,
+    /// The fetches that wait for the high watermark, and those that wait for the last stable offset.
     pub(super) fetches: RefCell<ParkedFetches>,
+    pub(super) stable_fetches: RefCell<ParkedFetches>,
     pub(super) watchers: RefCell<Watchers>,
     pub(super) uncommitted: RefCell<Uncommitted>,
-    /// All that was committed since the shard took the partition on.
-    pub(super) grown_bytes: Cell<usize>,
+    /// What lies between the last stable offset and the high watermark.
+    unstable: RefCell<Uncommitted>,
     /// Woken when the role, the high watermark or a follower may have moved.
     pub(super) moved: Notify,
     pub(super) is_replicated: Cell<bool>,
@@ -89,10 +95,12 @@ impl Partition {
                 leader_epoch: Cell::default(),
                 writes: RefCell::default(),
                 commits: RefCell::default(),
+                gate: RefCell::default(),
                 fetches: RefCell::default(),
+                stable_fetches: RefCell::default(),
                 watchers: RefCell::default(),
                 uncommitted: RefCell::default(),
-                grown_bytes: Cell::new(0),
+                unstable: RefCell::default(),
                 moved: Notify::default(),
                 is_replicated: Cell::new(false),
                 is_in_isr: Cell::new(false),
@@ -137,10 +145,18 @@ impl Partition {
         self.log.epochs().end_of(epoch, self.log.end_offset())
     }
 
-    /// A consumer is told nothing past the high watermark, and no end that is lower than an earlier leader's.
-    pub async fn look_up(&self, lookup: Lookup, is_consumer: bool) -> Result<Option<TimestampMatch>, ResponseError> {
+    /// A consumer is told nothing past what it may read, and no end that is lower than an earlier leader's.
+    pub async fn look_up(&self, lookup: Lookup, reader: Reader) -> Result<Option<TimestampMatch>, ResponseError> {
         let untimed = |offset, leader_epoch| Some(TimestampMatch { offset, timestamp: NO_TIMESTAMP, leader_epoch });
-        let end = || if is_consumer { self.leader()?.confirmed_high_watermark() } else { Ok(self.log.end_offset()) };
+        let visible_end = || match reader {
+            Reader::Committed => self.log.stable_offset(),
+            Reader::Consumer => self.high_watermark(),
+            Reader::Follower => self.log.end_offset(),
+        };
+        let end = || match reader {
+            Reader::Follower => Ok(visible_end()),
+            _ => self.leader()?.confirmed_high_watermark().map(|_| visible_end()),
+        };
         let found = match lookup {
             Lookup::Start => {
                 return Ok(untimed(self.log.start_offset(), self.log.epochs().epoch_at(self.log.start_offset())));
@@ -150,7 +166,7 @@ impl Partition {
             Lookup::MaxTimestamp => self.log.find_max_timestamp().await?,
             Lookup::LastTiered => return Ok(None),
         };
-        match found.filter(|found| !is_consumer || found.offset < self.high_watermark()) {
+        match found.filter(|found| found.offset < visible_end()) {
             None => end().map(|_| None),
             visible => Ok(visible),
         }
@@ -212,11 +228,12 @@ impl Partition {
             Role::Idle => (before, None),
         };
         if after > before {
+            let stable_before = self.log.stable_offset();
             self.log.commit(after);
             while self.commits.borrow_mut().pop_satisfied(after).is_some() {}
             let grown_bytes = self.uncommitted.borrow_mut().on_committed(before..after).unwrap_or(usize::MAX);
-            self.grown_bytes.set(self.grown_bytes.get().wrapping_add(grown_bytes));
             self.fetches.borrow_mut().on_growth(grown_bytes);
+            self.credit_stable(before..after, stable_before..self.log.stable_offset(), grown_bytes);
             // Followers need to hear of it at once only where consumers read from them.
             let urgency_bytes = if self.shard.node.config.replication.is_rack_aware { usize::MAX } else { 0 };
             self.watchers.borrow_mut().tell(self.id(), urgency_bytes);
@@ -225,6 +242,18 @@ impl Partition {
             self.log.advance_start(start_offset);
         }
         self.moved.wake_all();
+    }
+
+    /// `committed` and `stable` are what the two offsets have just passed, and `grown_bytes` is the size of the first.
+    fn credit_stable(&self, committed: Range<Offset>, stable: Range<Offset>, grown_bytes: usize) {
+        if stable == committed {
+            return self.stable_fetches.borrow_mut().on_growth(grown_bytes);
+        }
+        let mut unstable = self.unstable.borrow_mut();
+        unstable.on_written(committed.end, grown_bytes.min(i32::MAX as usize));
+        if !stable.is_empty() {
+            self.stable_fetches.borrow_mut().on_growth(unstable.on_committed(stable).unwrap_or(usize::MAX));
+        }
     }
 
     /// Fails the produces whose wait for replicas is over, and gives the earliest deadline of the others.
@@ -245,6 +274,7 @@ impl Partition {
     /// Has every fetch look again, because its answer has changed in some other way than by growth.
     pub(super) fn wake_readers(&self) {
         self.fetches.borrow_mut().wake_all();
+        self.stable_fetches.borrow_mut().wake_all();
         self.watchers.borrow_mut().dismiss(self.id());
         self.moved.wake_all();
     }

@@ -6,12 +6,14 @@ use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
 
+use super::transactions::Held;
 use super::{Partition, Shard};
 use crate::log::Appended;
 use crate::protocol::ApiError;
 use crate::record::CheckedBatch;
 use crate::runtime::lanes::{self, ShardId};
 use crate::runtime::{self, oneshot};
+use crate::transaction::Claim;
 use crate::types::{Now, Offset, PartitionId};
 
 /// A pass that has gathered this much writes it at once, while it is still in the processor's cache.
@@ -30,6 +32,8 @@ pub enum Acks {
 pub struct Append {
     pub partition: PartitionId,
     pub batch: CheckedBatch,
+    /// Present if the batch is transactional.
+    pub claim: Option<Box<Claim>>,
 }
 
 pub struct AppendOutcome {
@@ -54,19 +58,20 @@ impl<P> Drop for Answer<P> {
     }
 }
 
-trait Fail {
-    fn fail(&self, slot: usize, error: ApiError);
+trait Fill {
+    fn fill(&self, slot: usize, appended: Result<Appended, ApiError>);
 }
 
-impl<P> Fail for Answer<P> {
-    fn fail(&self, slot: usize, error: ApiError) {
-        self.outcomes.borrow_mut()[slot].1.appended = Err(error);
+impl<P> Fill for Answer<P> {
+    fn fill(&self, slot: usize, appended: Result<Appended, ApiError>) {
+        self.outcomes.borrow_mut()[slot].1.appended = appended;
     }
 }
 
-/// A parked append. Dropping it acknowledges the append, so only a safe one may be dropped without `fail`.
+/// An append under way. Once it is in the log, dropping this acknowledges it, so only a safe one may be dropped without
+/// `fail`. Before that, dropping this says that the node does not lead.
 pub(super) struct Ticket {
-    answer: Rc<dyn Fail>,
+    answer: Rc<dyn Fill>,
     slot: usize,
     /// On the monotonic clock.
     pub deadline_ms: u64,
@@ -74,7 +79,7 @@ pub(super) struct Ticket {
 
 impl Ticket {
     pub fn fail(self, error: ApiError) {
-        self.answer.fail(self.slot, error);
+        self.answer.fill(self.slot, Err(error));
     }
 
     /// Fails the append if its deadline has come, and says whether it has.
@@ -82,7 +87,7 @@ impl Ticket {
         let message = "The batch is in the leader's log, but not every in-sync replica had it within timeout_ms.";
         let is_late = self.deadline_ms <= now_ms;
         if is_late {
-            self.answer.fail(self.slot, ApiError::new(ResponseError::RequestTimedOut, message));
+            self.answer.fill(self.slot, Err(ApiError::new(ResponseError::RequestTimedOut, message)));
         }
         is_late
     }
@@ -95,58 +100,50 @@ impl Shard {
         P: Send + 'static,
     {
         let (sender, receiver) = oneshot::channel();
-        self.tell(owner, move |shard| shard.append_all(acks, appends, sender));
+        self.tell(owner, move |shard| {
+            let (now, mut asks) = (runtime::now(), Vec::new());
+            shard.answer_each(
+                appends,
+                sender,
+                |append| append.partition,
+                |partition, append, ticket| match append.claim {
+                    None => partition.append(append.batch, acks, now, ticket),
+                    Some(claim) => partition.admit(*claim, Held::Batch(append.batch, acks, ticket), &mut asks),
+                },
+            );
+            shard.verify(asks);
+            if shard.unwritten_bytes.get() >= GATHERED_MAX_BYTES {
+                shard.write_appended();
+            }
+        });
         receiver
     }
 
-    /// Appends to this shard's partitions in the roles that they have now, without looking for newer metadata.
-    pub(super) fn append_all<P: 'static>(
+    /// Gives `append` each item whose partition this shard leads, and answers once all their tickets are dropped.
+    pub(super) fn answer_each<P: 'static, T>(
         &self,
-        acks: Acks,
-        appends: Vec<(P, Append)>,
+        items: Vec<(P, T)>,
         sender: oneshot::Sender<Vec<(P, AppendOutcome)>>,
+        partition_of: impl Fn(&T) -> PartitionId,
+        mut append: impl FnMut(&Rc<Partition>, T, Ticket),
     ) {
-        let outcomes = RefCell::new(Vec::with_capacity(appends.len()));
-        let (answer, now) = (Rc::new(Answer { outcomes, sender: Some(sender) }), runtime::now());
-        for (slot, (label, Append { partition, batch })) in appends.into_iter().enumerate() {
-            let outcome = match self.partition(partition).and_then(|it| it.check_leader(None).map(|()| it)) {
-                Ok(partition) => {
-                    self.unwritten_bytes.update(|bytes| bytes + batch.bytes.len());
-                    let start_offset = Some(partition.log.start_offset());
-                    let appended = partition.append(batch, acks, now);
-                    if let Ok(Appended { next_offset, .. }) = appended {
-                        let ticket = Ticket { answer: answer.clone(), slot, deadline_ms: u64::MAX };
-                        self.park(partition, next_offset, acks, now, ticket);
-                    }
-                    AppendOutcome { appended, start_offset }
-                }
-                Err(error) => AppendOutcome { appended: Err(error.into()), start_offset: None },
-            };
-            answer.outcomes.borrow_mut().push((label, outcome));
-        }
-        if self.unwritten_bytes.get() >= GATHERED_MAX_BYTES {
-            self.write_appended();
-        } else {
-            lanes::request_pass();
+        let answer = Rc::new(Answer { outcomes: RefCell::new(Vec::with_capacity(items.len())), sender: Some(sender) });
+        for (slot, (label, item)) in items.into_iter().enumerate() {
+            let partition = self.partition(partition_of(&item)).and_then(|it| it.check_leader(None).map(|()| it));
+            let refusal = partition.as_ref().err().copied().unwrap_or(ResponseError::NotLeaderOrFollower);
+            let start_offset = partition.as_ref().ok().map(|partition| partition.log.start_offset());
+            answer.outcomes.borrow_mut().push((label, AppendOutcome { appended: Err(refusal.into()), start_offset }));
+            if let Ok(partition) = partition {
+                append(&partition, item, Ticket { answer: answer.clone(), slot, deadline_ms: u64::MAX });
+            }
         }
     }
 
-    /// Only the retry of a batch that is already safe has nothing to wait for.
-    fn park(&self, partition: Rc<Partition>, needed: Offset, acks: Acks, now: Now, mut ticket: Ticket) {
-        let is_written = needed <= partition.log.end_offset();
-        match acks {
-            Acks::All { timeout_ms } if needed > partition.high_watermark() => {
-                if partition.is_replicated.get() {
-                    ticket.deadline_ms = now.monotonic_ms + timeout_ms;
-                    self.leaders.sweep_by(&partition, ticket.deadline_ms);
-                }
-                partition.commits.borrow_mut().park(needed, ticket);
-            }
-            Acks::Leader if !is_written => partition.writes.borrow_mut().park(needed, ticket),
-            _ => {}
-        }
-        if !is_written && !partition.is_unwritten.replace(true) {
-            self.unwritten.borrow_mut().push(partition);
+    /// Has the partition's queue written at the end of this pass.
+    pub(super) fn write_soon(&self, partition: &Rc<Partition>) {
+        if !partition.is_unwritten.replace(true) {
+            self.unwritten.borrow_mut().push(partition.clone());
+            lanes::request_pass();
         }
     }
 
@@ -162,10 +159,41 @@ impl Shard {
 }
 
 impl Partition {
-    fn append(&self, batch: CheckedBatch, acks: Acks, now: Now) -> Result<Appended, ApiError> {
-        if matches!(acks, Acks::All { .. }) {
-            self.leader()?.admit_acks_all()?;
+    pub(super) fn append(self: &Rc<Self>, batch: CheckedBatch, acks: Acks, now: Now, ticket: Ticket) {
+        self.shard.unwritten_bytes.update(|bytes| bytes + batch.bytes.len());
+        let append = || {
+            if matches!(acks, Acks::All { .. }) {
+                self.leader()?.admit_acks_all()?;
+            }
+            self.log.append(batch, self.leader_epoch.get(), now.wall_ms, false)
+        };
+        self.acknowledge(append(), acks, now, ticket);
+    }
+
+    /// Parks the ticket until `appended` is safe. Only a refusal, or the retry of what is safe, has nothing to wait for.
+    pub(super) fn acknowledge(
+        self: &Rc<Self>,
+        appended: Result<Appended, ApiError>,
+        acks: Acks,
+        now: Now,
+        mut ticket: Ticket,
+    ) {
+        let needed = appended.as_ref().map_or(Offset(0), |appended| appended.next_offset);
+        ticket.answer.fill(ticket.slot, appended);
+        let is_written = needed <= self.log.end_offset();
+        match acks {
+            Acks::All { timeout_ms } if needed > self.high_watermark() => {
+                if self.is_replicated.get() {
+                    ticket.deadline_ms = now.monotonic_ms + timeout_ms;
+                    self.shard.leaders.sweep_by(self, ticket.deadline_ms);
+                }
+                self.commits.borrow_mut().park(needed, ticket);
+            }
+            Acks::Leader if !is_written => self.writes.borrow_mut().park(needed, ticket),
+            _ => {}
         }
-        self.log.append(batch, self.leader_epoch.get(), now.wall_ms)
+        if !is_written {
+            self.shard.write_soon(self);
+        }
     }
 }

@@ -140,6 +140,8 @@ impl Partition {
         if let Role::Follower(_, stream) = self.role.replace(role) {
             self.shard.stop_following(&stream, self.id());
         }
+        // What it holds is told that this node does not lead, and its clients try again.
+        drop(self.gate.take());
         self.wake_readers();
     }
 

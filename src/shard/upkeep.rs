@@ -40,8 +40,12 @@ impl Shard {
         });
         let expiry_ms = config.producer_id_expiration_check_interval_ms;
         repeat(expiry_ms, expiry_ms, async move || {
-            self.for_each_log(|log| log.expire_producers(runtime::now().wall_ms, config.producer_id_expiration_ms))
-                .await;
+            for partition in self.partitions() {
+                let now = runtime::now();
+                partition.log.expire_producers(now.wall_ms, config.producer_id_expiration_ms);
+                partition.gate.borrow_mut().expire(now.monotonic_ms);
+                runtime::yield_if_needed().await;
+            }
         });
         repeat(IDLE_SWEEP_MS, IDLE_SWEEP_MS, async move || {
             log::close_idle_segments();

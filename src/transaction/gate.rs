@@ -14,7 +14,7 @@ use kafka_protocol::ResponseError;
 use super::{Decision, Producer, Protocol, Text};
 use crate::protocol::ApiError;
 use crate::replica::producers::{PRODUCERS_MAX, Producers};
-use crate::types::ProducerId;
+use crate::types::{Offset, ProducerId};
 
 /// The batches that one producer may have waiting. A client has at most five in flight.
 const HELD_MAX: usize = 16;
@@ -51,8 +51,8 @@ struct Entry<T> {
     question: Option<Question>,
     /// The epoch and lowest sequence that were refused. A later batch must not start the log in that one's place.
     refused: Option<(i16, i32)>,
-    /// The coordinator epoch and serial of the last marker.
-    marked: Option<(i32, i64)>,
+    /// The coordinator epoch and serial of the last marker, and the offset after it.
+    marked: Option<(i32, i64, Offset)>,
     used_ms: u64,
 }
 
@@ -141,18 +141,17 @@ impl<T> Gate<T> {
         })
     }
 
-    /// Whether the log already has this decision's marker, or a later one's. It may not be committed yet.
-    pub fn is_marked(&self, decision: &Decision) -> bool {
-        let marked = self.producers.get(&decision.producer.id).and_then(|entry| entry.marked);
-        marked.zip(decision.serial).is_some_and(|((coordinator_epoch, marked), serial)| {
-            coordinator_epoch == decision.marker.coordinator_epoch && serial <= marked
-        })
+    /// If the log already has this decision's marker or a later one's, the high watermark that commits it.
+    pub fn marked_until(&self, decision: &Decision) -> Option<Offset> {
+        let (coordinator_epoch, serial, next_offset) = self.producers.get(&decision.producer.id)?.marked?;
+        (coordinator_epoch == decision.marker.coordinator_epoch && decision.serial? <= serial).then_some(next_offset)
     }
 
-    /// Notes that a marker was appended.
-    pub fn on_marker(&mut self, now_ms: u64, decision: &Decision) {
+    /// Notes that a marker was appended just below `next_offset`.
+    pub fn on_marker(&mut self, now_ms: u64, decision: &Decision, next_offset: Offset) {
         let entry = self.entry(now_ms, decision.producer.id);
-        entry.marked = decision.serial.map(|serial| (decision.marker.coordinator_epoch, serial)).or(entry.marked);
+        let marked = decision.serial.map(|serial| (decision.marker.coordinator_epoch, serial, next_offset));
+        entry.marked = marked.or(entry.marked);
         if let Some(question) = &mut entry.question {
             // In the newer protocol the last transaction's marker bears this one's epoch, and usually comes just now.
             question.is_overtaken |= decision.protocol == Protocol::V1 || decision.producer != question.claim.producer;
@@ -161,11 +160,6 @@ impl<T> Gate<T> {
 
     pub fn expire(&mut self, now_ms: u64) {
         self.producers.retain(|_, entry| !entry.held.is_empty() || now_ms - entry.used_ms < IDLE_MAX_MS);
-    }
-
-    /// Gives up all that waits, when the leader epoch ends.
-    pub fn into_held(self) -> impl Iterator<Item = T> {
-        self.producers.into_values().flat_map(|entry| entry.held).map(|held| held.item)
     }
 
     /// What waits is bounded by the memory budget for requests, and the rest here.

@@ -26,6 +26,7 @@ pub use messages::{
     Decision, Effects, MarkerOrder, Partitions, Producer, Protocol, Request, Response, Step, TopicPartition,
 };
 pub use record::{Record, by_topic};
+pub use rules::LAST_EPOCH;
 
 /// An id or a name. Cloning one is cheap, and a reply can carry it as it is.
 type Text = kafka_protocol::protocol::StrBytes;

@@ -115,12 +115,17 @@ impl Writer {
         let mut fetched = result.as_mut().ok();
         let high_watermark = fetched.as_ref().map_or(-1, |fetched| fetched.high_watermark.0);
         self.envelope.put_i64(high_watermark);
-        // Without transactions, the last stable offset is the high watermark and nothing is ever aborted.
-        self.envelope.put_i64(high_watermark);
+        self.envelope.put_i64(fetched.as_ref().map_or(-1, |fetched| fetched.stable_offset.0));
         if self.version >= START_OFFSET_SINCE {
             self.envelope.put_i64(fetched.as_ref().map_or(-1, |fetched| fetched.start_offset.0));
         }
-        self.length((is_read_committed && fetched.is_some()).then_some(0));
+        let aborted = fetched.as_ref().filter(|_| is_read_committed).map(|fetched| &fetched.aborted);
+        self.length(aborted.map(Vec::len));
+        for span in aborted.into_iter().flatten() {
+            self.envelope.put_i64(span.producer.0);
+            self.envelope.put_i64(span.first_offset.0);
+            self.no_tags();
+        }
         if self.version >= PREFERRED_REPLICA_SINCE {
             self.envelope.put_i32(if let Some(Detour::Nearby(node)) = detour { node.0 } else { -1 });
         }
@@ -198,7 +203,9 @@ impl Writer {
 #[cfg(test)]
 mod tests {
     use bytes::Bytes;
-    use kafka_protocol::messages::fetch_response::{EpochEndOffset, FetchableTopicResponse, PartitionData};
+    use kafka_protocol::messages::fetch_response::{
+        AbortedTransaction, EpochEndOffset, FetchableTopicResponse, PartitionData,
+    };
     use kafka_protocol::messages::{FetchResponse, TopicName};
     use uuid::Uuid;
 
@@ -207,7 +214,9 @@ mod tests {
     use crate::config::BrokerConfig;
     use crate::log::Records;
     use crate::protocol::encode_response;
+    use crate::replica::outcomes::Span;
     use crate::types::Offset;
+    use crate::types::ProducerId;
 
     type Case = (Result<Fetched, ResponseError>, PartitionData);
 
@@ -216,14 +225,29 @@ mod tests {
         let pieces: Vec<_> = sizes.iter().zip(1u8..).map(|(size, byte)| vec![byte; *size]).collect();
         let theirs = PartitionData::default()
             .with_high_watermark(900)
-            .with_last_stable_offset(900)
+            .with_last_stable_offset(800)
             .with_log_start_offset(7)
-            .with_aborted_transactions(is_read_committed.then(Vec::new))
+            .with_aborted_transactions(
+                is_read_committed
+                    .then(|| vec![AbortedTransaction::default().with_producer_id(5.into()).with_first_offset(60)]),
+            )
             .with_records(Some(pieces.concat().into()));
         let mut records = Records::default();
         records.pieces.extend(pieces.into_iter().map(|piece| Piece::Memory(piece.into())));
         let (high_watermark, start_offset) = (Offset(900), Offset(7));
-        (Fetched { records, max_bytes: 0, high_watermark, start_offset, detour: None }, theirs)
+        let aborted = vec![Span { producer: ProducerId(5), first_offset: Offset(60), marker_offset: Offset(70) }];
+        (
+            Fetched {
+                records,
+                max_bytes: 0,
+                aborted,
+                stable_offset: Offset(800),
+                high_watermark,
+                start_offset,
+                detour: None,
+            },
+            theirs,
+        )
     }
 
     fn refused(error: ResponseError, code: i16) -> Case {

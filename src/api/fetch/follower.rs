@@ -44,8 +44,8 @@ pub struct FollowerSession {
 struct Entry {
     topic: TopicKey,
     demand: Demand,
-    /// The high watermark and start offset in the last reply.
-    reported: Option<(Offset, Offset)>,
+    /// The offsets in the last reply.
+    reported: Option<[Offset; 3]>,
 }
 
 /// The follower that `request` claims to come from, if any.

@@ -28,7 +28,7 @@ use crate::shard::{ByShard, Consumer, Fetched, Read, Shard};
 pub const VERSIONS: RangeInclusive<i16> = 4..=18;
 const FOLLOWERS_ANSWER_SINCE: i16 = 11;
 const TOPIC_IDS_SINCE: i16 = 13;
-const READ_COMMITTED: i8 = 1;
+pub const READ_COMMITTED: i8 = 1;
 
 /// What a request says about all of its partitions.
 #[derive(Clone, Copy)]
@@ -54,7 +54,8 @@ pub async fn answer(
         min_bytes: at_least_zero(request.min_bytes).min(max_bytes),
         max_wait: Duration::from_millis(at_least_zero(request.max_wait_ms) as u64),
     };
-    let mut reply = Reply::new(head.correlation_id, head.version, request.isolation_level == READ_COMMITTED);
+    let is_read_committed = request.isolation_level == READ_COMMITTED;
+    let mut reply = Reply::new(head.correlation_id, head.version, is_read_committed);
     let uses_topic_ids = head.version >= TOPIC_IDS_SINCE;
     if let Some(sender) = follower::sender_of(&request) {
         match FollowerSession::take(&mut sessions.follower, &request, sender, limits.min_bytes) {
@@ -69,7 +70,7 @@ pub async fn answer(
     } else {
         let is_near = node.config.replication.is_rack_aware && !request.rack_id.is_empty();
         let rack = is_near.then(|| request.rack_id.as_str().into());
-        let consumer = Consumer { reads_followers: head.version >= FOLLOWERS_ANSWER_SINCE, rack };
+        let consumer = Consumer { reads_followers: head.version >= FOLLOWERS_ANSWER_SINCE, is_read_committed, rack };
         match sessions.take(request, uses_topic_ids, node.session_room()) {
             Ok(mut session) => {
                 let fetched = fetch(context.shard, &consumer, &session, limits, permit.as_ref()).await;
@@ -162,6 +163,9 @@ fn spend_in_order(results: &mut [Result<Fetched, ResponseError>], max_bytes: usi
     for fetched in results.iter_mut().flatten() {
         if spent_bytes > 0 {
             fetched.records.limit(max_bytes.saturating_sub(spent_bytes).min(fetched.max_bytes));
+            if fetched.records.pieces.is_empty() {
+                fetched.aborted.clear();
+            }
         }
         spent_bytes += fetched.records.size_bytes();
     }

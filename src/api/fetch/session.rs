@@ -70,7 +70,7 @@ pub fn position_of(partition: &FetchPartition) -> Position {
 struct Entry {
     position: Position,
     /// The high watermark and start offset in the last reply.
-    reported: Option<(Offset, Offset)>,
+    reported: Option<[Offset; 3]>,
     was_served: bool,
 }
 

@@ -119,6 +119,9 @@ impl Classic {
             return Ok(());
         }
         let (id, member) = self.current_member(&commit.member, commit.instance.as_ref(), commit.generation)?;
+        if commit.transaction.is_some() {
+            return Ok(());
+        }
         if self.phase == Phase::Syncing {
             return Err(ResponseError::RebalanceInProgress);
         }

@@ -143,14 +143,18 @@ impl Consumers {
             return Ok(());
         }
         let (_, member) = self.roster.identify(&commit.member, None)?;
-        if member.profile.classic.is_none() && version < COMMIT_VERSION_MIN {
+        if member.profile.classic.is_none() && version < COMMIT_VERSION_MIN && commit.transaction.is_none() {
             return Err(ResponseError::UnsupportedVersion);
         }
         let Assignment { epoch, assigned, revoking, .. } = &member.assignment;
         let mut partitions = commit.offsets.iter().map(|new| PartitionId { topic: new.topic_id, index: new.partition });
         let was_held = |one| assigned.get(&one).or(revoking.get(&one)).is_some_and(|since| *since <= commit.generation);
         let is_allowed = commit.generation == *epoch || (commit.generation < *epoch && partitions.all(was_held));
-        if is_allowed { Ok(()) } else { Err(stale_epoch(member)) }
+        match commit.transaction {
+            _ if is_allowed => Ok(()),
+            Some(_) => Err(ResponseError::IllegalGeneration),
+            None => Err(stale_epoch(member)),
+        }
     }
 
     /// Tools name no member, and are not checked.

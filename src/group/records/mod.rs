@@ -16,6 +16,7 @@ use self::values::{Matches, Value};
 use super::Text;
 use super::codec::{Malformed, Reader, Writer};
 use super::topics::Partitions;
+use crate::types::ProducerId;
 
 const OFFSET: i16 = 1;
 const CLASSIC_GROUP: i16 = 2;
@@ -31,6 +32,8 @@ const PATTERN: i16 = 16;
 pub struct Record {
     pub(super) group: Text,
     pub(super) change: Change,
+    /// The producer and epoch of its batch, if that is transactional. Only offsets are.
+    pub transaction: Option<(ProducerId, i16)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -115,7 +118,7 @@ impl Record {
             ASSIGNMENT => Change::Consumer(ConsumerChange::Assignment(key.text()?, read(value)?)),
             _ => Change::Consumer(ConsumerChange::Pattern(key.text()?, read(value)?)),
         };
-        Ok(Some(Self { group, change }))
+        Ok(Some(Self { group, change, transaction: None }))
     }
 }
 

@@ -191,7 +191,15 @@ impl World {
             metadata: "note".into(),
         });
         let offsets = offsets.into_iter().collect();
-        Commit { group: GROUP.into(), member: member.clone(), instance: None, generation, retention_ms: None, offsets }
+        Commit {
+            group: GROUP.into(),
+            member: member.clone(),
+            instance: None,
+            generation,
+            retention_ms: None,
+            transaction: None,
+            offsets,
+        }
     }
 
     fn commit(&mut self, member: &Text, generation: i32, topic: &str, partition: i32) -> Result<(), ResponseError> {

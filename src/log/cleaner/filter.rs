@@ -2,6 +2,8 @@
 //!
 //! - A record goes if a later one has its key, if it has no key, or if it is a tombstone past its batch's delete horizon.
 //! - A batch gets its horizon only from the pass that maps it, which is the pass that removes what its tombstones hide.
+//! - Aborted records go, and hide nothing.
+//! - A marker becomes a tombstone once nothing is left of its transaction and the log has forgotten any abort for it.
 //! - Nothing changes from the end of the mapped offsets on.
 
 use std::ops::Range;
@@ -10,6 +12,7 @@ use bytes::Bytes;
 
 use super::key_map::KeyMap;
 use super::pace::Pace;
+use super::transactions::{Aborts, Unended};
 use crate::record::{self, Batch, BatchBuilder, FormatError, Inflater, Record};
 use crate::types::Offset;
 
@@ -25,6 +28,9 @@ pub(super) struct Filter {
     pub mapped: Range<Offset>,
     /// Where each live producer's last batch ends, in ascending order.
     pub producer_ends: Vec<Offset>,
+    pub aborts: Aborts,
+    /// As of the last batch that was judged.
+    pub unended: Unended,
     pub now_wall_ms: i64,
     pub delete_retention_ms: i64,
     pub inflater: Inflater,
@@ -33,7 +39,10 @@ pub(super) struct Filter {
 impl Filter {
     /// Maps a batch's keys, or says that the map has filled. Batches must come in order.
     pub fn map(&mut self, batch: Batch<'_>, pace: &mut Pace<'_>) -> Result<bool, FormatError> {
-        if !batch.header.is_control() && batch.header.next_offset() > self.mapped.end {
+        if !batch.header.is_control()
+            && batch.header.next_offset() > self.mapped.end
+            && !self.aborts.contains(&batch.header)
+        {
             for record in record::records(batch.bytes, &mut self.inflater)? {
                 let Record { offset, key, .. } = record?;
                 pace.count_record();
@@ -49,18 +58,21 @@ impl Filter {
         Ok(true)
     }
 
-    /// With `ends_segment`, the batch stays even if none of its records do.
+    /// With `ends_segment`, the batch stays even if none of its records do. Batches must come in order.
     pub fn judge(&mut self, batch: Batch<'_>, ends_segment: bool, pace: &mut Pace<'_>) -> Result<Verdict, FormatError> {
         let (keys, mapped) = (&self.keys, &self.mapped);
         let header = batch.header;
-        if header.is_control() || header.base_offset() >= mapped.end {
+        let is_spent_marker = self.unended.observe(&header) && header.last_offset() < mapped.start;
+        if header.is_control() && !is_spent_marker || header.base_offset() >= mapped.end {
             return Ok(Verdict::Keep);
         }
         let is_past_horizon = header.delete_horizon_ms().is_some_and(|horizon_ms| horizon_ms <= self.now_wall_ms);
+        let is_aborted = self.aborts.contains(&header);
+        let is_tombstone = |record: &Record<'_>| is_spent_marker || record.value.is_none();
         let stays = |record: &Record<'_>| {
-            let is_latest = |key| keys.last_offset(key).is_none_or(|last| last <= record.offset);
-            record.offset >= mapped.end
-                || (record.value.is_some() || !is_past_horizon) && record.key.is_some_and(is_latest)
+            let is_latest = |key| is_spent_marker || keys.last_offset(key).is_none_or(|last| last <= record.offset);
+            let has_expired = is_past_horizon && is_tombstone(record);
+            !is_aborted && (record.offset >= mapped.end || !has_expired && record.key.is_some_and(is_latest))
         };
 
         let records = record::records(batch.bytes, &mut self.inflater)?;
@@ -69,7 +81,7 @@ impl Filter {
             let record = record?;
             pace.count_record();
             let stays = stays(&record);
-            has_tombstone |= stays && record.value.is_none();
+            has_tombstone |= stays && is_tombstone(&record);
             staying.push(stays);
         }
 
@@ -85,8 +97,9 @@ impl Filter {
                 (false, true) => Verdict::Replace(emptied().untimed().finish()),
             });
         }
-        let needs_horizon =
-            has_tombstone && header.delete_horizon_ms().is_none() && mapped.contains(&header.last_offset());
+        let needs_horizon = has_tombstone
+            && header.delete_horizon_ms().is_none()
+            && (is_spent_marker || mapped.contains(&header.last_offset()));
         if !needs_horizon && !staying.contains(&false) {
             return Ok(Verdict::Keep);
         }

@@ -18,6 +18,7 @@ mod reader;
 mod swap;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
 use std::time::Duration;
 

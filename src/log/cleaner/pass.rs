@@ -13,11 +13,13 @@ use super::key_map::KeyMap;
 use super::pace::Pace;
 use super::plan::size_bytes;
 use super::reader::{Reader, damage};
+use super::transactions::{Aborts, Unended};
 use super::{Cancel, Cleaner, Draft, Input, Plan, Rewritten};
 use crate::config::TopicConfig;
 use crate::log::file::SegmentFile;
 use crate::log::partition_dir::PartitionDir;
 use crate::record::Inflater;
+use crate::replica::outcomes::Span;
 use crate::types::Offset;
 
 /// Inputs of this size stay open until after the swap, so that their pages are freed at the cleaner's pace and not in
@@ -51,6 +53,8 @@ impl Pass {
             keys: KeyMap::new(cleaner.map_bytes, cleaner.load_factor, uuid::Uuid::new_v4().as_bytes()),
             mapped: Offset(0)..Offset(0),
             producer_ends,
+            aborts: Aborts::default(),
+            unended: Unended::default(),
             now_wall_ms,
             delete_retention_ms: config.delete_retention_ms,
             inflater: Inflater::new(cleaner.batch_max_bytes),
@@ -59,7 +63,10 @@ impl Pass {
     }
 
     /// Maps the plan's dirty keys until the map is full, and gives the offset up to which this pass cleans.
-    pub fn map_keys(&mut self, plan: &Plan) -> io::Result<Offset> {
+    ///
+    /// `aborted` has every abort with records in the plan's inputs.
+    pub fn map_keys(&mut self, plan: &Plan, aborted: Vec<Span>) -> io::Result<Offset> {
+        self.filter.aborts = Aborts::new(aborted);
         let mut pace = Pace::new(&self.cleaner.rate, &self.cancel);
         self.filter.producer_ends.sort_unstable();
         self.filter.mapped = plan.dirty.start..plan.dirty.start;
@@ -79,12 +86,14 @@ impl Pass {
     pub fn first_change(&mut self, group: &[Input]) -> io::Result<Option<Offset>> {
         let [input] = group else { return Ok(Some(Offset(0))) };
         let mut pace = Pace::new(&self.cleaner.rate, &self.cancel);
-        let mut reader = Reader::open(self.cleaner, &self.dir, *input)?;
+        let (mut reader, unended) = (Reader::open(self.cleaner, &self.dir, *input)?, self.filter.unended.clone());
         while let Some((batch, is_last)) = reader.next(&mut pace)? {
             if !matches!(
                 self.filter.judge(batch, is_last, &mut pace).map_err(|error| damage(input, error))?,
                 Verdict::Keep
             ) {
+                // The rewrite reads the same batches again.
+                self.filter.unended = unended;
                 return Ok(Some(batch.header.base_offset()));
             }
         }
@@ -100,6 +109,7 @@ impl Pass {
             let mut reader = Reader::open(self.cleaner, &self.dir, *input)?;
             while let Some((batch, is_last)) = reader.next(&mut pace)? {
                 let verdict = if batch.header.base_offset() < first_change {
+                    self.filter.unended.observe(&batch.header);
                     Verdict::Keep
                 } else {
                     let ends_segment = is_last && Some(input) == group.last();

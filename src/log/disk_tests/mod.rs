@@ -143,7 +143,7 @@ impl TestLog {
 
     fn seal(&self) {
         let (producers, epochs) = self.state_after(self.written.len());
-        let snapshot = Snapshot::new(self.next_offset, &producers, &epochs);
+        let snapshot = Snapshot::new(self.next_offset, &producers, &Default::default(), &epochs);
         seal(&self.dir, &self.active_file(), &self.index, Some(&snapshot), false).unwrap();
     }
 

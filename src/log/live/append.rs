@@ -8,7 +8,7 @@ use kafka_protocol::ResponseError;
 use super::{Log, Queued, Segment, State};
 use crate::log::snapshot::Snapshot;
 use crate::protocol::ApiError;
-use crate::record::{BatchHeader, CheckedBatch, PREFIX_BYTES, assigned_prefix};
+use crate::record::{Batch, BatchHeader, CheckedBatch, Marker, PREFIX_BYTES, assigned_prefix};
 use crate::replica::producers::Admission;
 use crate::types::{LeaderEpoch, Offset};
 
@@ -22,7 +22,15 @@ pub struct Appended {
 
 impl Log {
     /// Queues `batch`, unless it is a retry or out of order. [`Log::write`] empties the queue.
-    pub fn append(&self, batch: CheckedBatch, epoch: LeaderEpoch, now_wall_ms: i64) -> Result<Appended, ApiError> {
+    ///
+    /// What ends a transaction `uses_reserve`: it is small, and is appended even while the disk counts as full.
+    pub fn append(
+        &self,
+        batch: CheckedBatch,
+        epoch: LeaderEpoch,
+        now_wall_ms: i64,
+        uses_reserve: bool,
+    ) -> Result<Appended, ApiError> {
         let CheckedBatch { mut bytes, header, log_append_time } = batch;
         let state = &mut *self.state.borrow_mut();
         if state.is_closed {
@@ -34,7 +42,7 @@ impl Log {
         if let Admission::Duplicate { base_offset, last_offset, max_timestamp } = state.producers.check(&header)? {
             return Ok(Appended { base_offset, next_offset: last_offset + 1, log_append_time: Some(max_timestamp) });
         }
-        if self.disk.is_full() {
+        if self.disk.is_full() && !uses_reserve {
             let message = "The disk of this partition's log folder is nearly full. Free some space on it, or lower \
                            retention.bytes or retention.ms.";
             return Err(ApiError::new(ResponseError::KafkaStorageError, message));
@@ -45,7 +53,7 @@ impl Log {
         if state.must_roll(&assigned, now_wall_ms) {
             state.roll(now_wall_ms);
         }
-        state.take_in(&assigned, now_wall_ms);
+        state.take_in(Batch { header: assigned, bytes: &bytes }, now_wall_ms);
         let next_offset = state.next_offset;
         bytes.advance(PREFIX_BYTES);
         let prefix = assigned_prefix(&header, base_offset, epoch);
@@ -66,7 +74,8 @@ impl Log {
 
 impl State {
     /// Gives a batch that has its offsets the next place in the active segment.
-    pub(super) fn take_in(&mut self, header: &BatchHeader, now_wall_ms: i64) {
+    pub(super) fn take_in(&mut self, batch: Batch<'_>, now_wall_ms: i64) {
+        let (header, marker) = (&batch.header, Marker::read(batch));
         let interval_bytes = self.config.index_interval_bytes;
         let active = self.active();
         let index = active.index.as_mut().and_then(Arc::get_mut).expect("the active index is ours alone");
@@ -74,8 +83,8 @@ impl State {
         active.max_timestamp = index.max_timestamp();
         active.modified_ms = now_wall_ms;
 
-        self.producers.record(header, header.base_offset(), now_wall_ms);
-        self.rewind.iter_mut().for_each(|rewind| rewind.record(header, now_wall_ms));
+        self.outcomes.observe(&mut self.producers, header, marker, now_wall_ms);
+        self.rewind.iter_mut().for_each(|rewind| rewind.record(header, marker, now_wall_ms));
         self.next_offset = header.next_offset();
     }
 
@@ -101,7 +110,7 @@ impl State {
     /// Starts a new active segment. The writer creates its file when it gets there.
     pub(super) fn roll(&mut self, now_wall_ms: i64) {
         let base_offset = self.next_offset;
-        let snapshot = Snapshot::new(base_offset, &self.producers, &self.epochs);
+        let snapshot = Snapshot::new(base_offset, &self.producers, &self.outcomes, &self.epochs);
         self.segments.push_back(Segment::empty(base_offset, now_wall_ms));
         self.queue.push_back(Queued::Roll { base_offset, snapshot });
         self.jitter = fastrand::f32();

@@ -152,7 +152,8 @@ impl Log {
 
     async fn run_pass(&self, worker: &mut Worker, plan: Arc<Plan>) -> io::Result<Cleaned> {
         let mapped = plan.clone();
-        let offset = worker.run(move |pass| pass.map_keys(&mapped)).await;
+        let (aborted, dir) = (self.aborted(Offset(0)..plan.dirty.end), self.dir.clone());
+        let offset = worker.run(move |pass| pass.map_keys(&mapped, aborted.load(&dir)?)).await;
         // What was read of a segment that changed meanwhile proves nothing, not even damage.
         self.state.borrow().place_of_planned(&plan.inputs)?;
         let offset = offset?;
@@ -162,10 +163,12 @@ impl Log {
             removed_bytes += self.clean_group(worker, &plan.inputs[group.start..], group.len()).await?;
         }
         self.change_folder(move |dir| cleaner::store_cleaned_offset(dir, offset)).await?;
+        let _turn = self.upkeep.take().await;
         if self.state.borrow().is_pass_cancelled() {
             return Err(io::ErrorKind::Interrupted.into());
         }
         self.state.borrow_mut().compaction.cleaned_offset = offset;
+        self.forget_aborts(offset).await.map_err(|_| io::ErrorKind::Interrupted)?;
         Ok(Cleaned { offset, removed_bytes })
     }
 

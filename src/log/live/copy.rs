@@ -91,7 +91,7 @@ impl Log {
                 state.roll(now_wall_ms);
             }
             state.epochs.assign(epoch, header.base_offset());
-            state.take_in(header, now_wall_ms);
+            state.take_in(batch, now_wall_ms);
             taken_bytes += batch.bytes.len();
             Ok(())
         });

@@ -14,6 +14,7 @@ use crate::log::records::Lease;
 use crate::log::storage::with_descriptors;
 use crate::log::truncation::{self, Kept, Truncated};
 use crate::replica::epochs::Epochs;
+use crate::replica::outcomes::Outcomes;
 use crate::replica::producers::Producers;
 use crate::replica::rewind::Rewind;
 use crate::runtime;
@@ -70,7 +71,11 @@ impl Log {
                 segments: state.segments.range(..=place).map(kept).collect(),
                 index: state.segments[place].index.clone(),
                 interval_bytes: state.config.index_interval_bytes,
-                producers: state.rewind.as_ref().and_then(|rewind| rewind.producers_at(offset)),
+                producers: state
+                    .rewind
+                    .as_ref()
+                    .filter(|_| state.outcomes.can_truncate(offset))
+                    .and_then(|rewind| rewind.producers_at(offset)),
                 now_wall_ms: runtime::now().wall_ms,
             };
             state.direct.close_file();
@@ -78,7 +83,7 @@ impl Log {
         };
         // The last close of an unlinked file frees its blocks, which is too slow for a shard.
         let done = self.disk.syncs.run(move || (with_descriptors(|| job.run()), drop(files)).0).await;
-        let Truncated { index, tail, producers } = done.map_err(|error| self.fail(&error, "truncating"))?;
+        let Truncated { index, tail, producers, outcomes } = done.map_err(|error| self.fail(&error, "truncating"))?;
 
         let state = &mut *self.state.borrow_mut();
         let (base_offset, end_offset) = (index.base_offset(), index.next_offset());
@@ -88,6 +93,11 @@ impl Log {
         (active.index, active.index_memory, active.is_sealed) = (Some(Arc::new(index)), None, false);
         state.direct = DirectWriter::after(&tail);
         state.epochs.truncate(end_offset);
+        if let Some(mut replayed) = outcomes {
+            replayed.trim(state.outcomes.floor().min(end_offset));
+            state.outcomes = replayed;
+        }
+        state.outcomes.truncate(end_offset);
         state.end_at(end_offset, producers);
         Ok(())
     }
@@ -106,7 +116,7 @@ impl Log {
         {
             let state = &mut *self.state.borrow_mut();
             state.segments = [Segment::empty(offset, runtime::now().wall_ms)].into();
-            state.epochs = Epochs::default();
+            (state.epochs, state.outcomes) = (Epochs::default(), Outcomes::default());
             (state.start_offset, state.recovery_point, state.high_watermark) = (offset, offset, offset);
             state.end_at(offset, Producers::default());
         }

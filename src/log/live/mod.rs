@@ -14,6 +14,7 @@ mod read;
 mod recent;
 mod retention;
 mod search;
+mod stable;
 mod sync;
 mod write;
 
@@ -46,6 +47,7 @@ use crate::config::TopicConfig;
 use crate::record::PREFIX_BYTES;
 use crate::replica::epochs::Epochs;
 use crate::replica::follower::LocalLog;
+use crate::replica::outcomes::Outcomes;
 use crate::replica::producers::Producers;
 use crate::replica::rewind::Rewind;
 use crate::runtime::{self, Notify, Permit, Turns};
@@ -77,6 +79,8 @@ struct State {
     high_watermark: Offset,
     recovery_point: Offset,
     producers: Producers,
+    outcomes: Outcomes,
+    is_storing_aborts: bool,
     /// Only a log that has other replicas can be cut, so only that pays for this.
     rewind: Option<Rewind>,
     epochs: Epochs,
@@ -194,6 +198,8 @@ impl Log {
             recovery_point: Offset(0),
             rewind: None,
             producers: Producers::default(),
+            outcomes: Outcomes::default(),
+            is_storing_aborts: false,
             epochs: Epochs::default(),
             next_offset: Offset(0),
             queue: VecDeque::new(),
@@ -239,6 +245,7 @@ impl Log {
         state.high_watermark = recovered.high_watermark;
         state.recovery_point = recovered.recovery_point;
         state.producers = recovered.producers;
+        state.outcomes = recovered.outcomes;
         state.epochs = recovered.epochs;
         state.compaction.cleaned_offset = recovered.cleaned_offset;
         state.has_folder = true;
@@ -280,10 +287,13 @@ impl Log {
     }
 
     /// Raises the high watermark to `offset`, which is at most the end.
-    pub fn commit(&self, offset: Offset) {
+    pub fn commit(self: &Rc<Self>, offset: Offset) {
         let mut state = self.state.borrow_mut();
         state.high_watermark = offset;
         state.rewind.iter_mut().for_each(|rewind| rewind.commit(offset));
+        state.outcomes.commit(offset);
+        drop(state);
+        self.store_aborts_if_due();
     }
 
     pub fn set_replicated(&self, is_replicated: bool) {

@@ -39,8 +39,10 @@ pub enum ReadError {
 }
 
 /// Who reads, which decides how far and with whose memory.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reader {
+    /// Up to the last stable offset.
+    Committed,
     /// Up to the high watermark.
     Consumer,
     /// Up to the end.
@@ -96,6 +98,7 @@ impl Log {
         at_least_one: bool,
     ) -> Result<Records, ReadError> {
         let (until, memory) = match reader {
+            Reader::Committed => (self.stable_offset(), self.storage.limits.replies),
             Reader::Consumer => (self.high_watermark(), self.storage.limits.replies),
             Reader::Follower => (Offset(i64::MAX), self.storage.limits.for_peers),
         };
@@ -218,6 +221,7 @@ impl Log {
             None => return Err(io::ErrorKind::WouldBlock.into()),
         };
         Ok(Some(Records {
+            file_end_bound: matches!(piece, Piece::File { .. }).then(|| index.offset_bound(end)),
             pieces: smallvec![piece],
             first_batch_bytes,
             has_more: end < written_bytes,
@@ -259,7 +263,13 @@ impl Log {
             };
             if !bytes.is_empty() {
                 let pieces = smallvec![Piece::Memory(Permit::attach(permit, bytes))];
-                return Ok(Some(Records { pieces, first_batch_bytes, has_more, is_backlog: false }));
+                return Ok(Some(Records {
+                    pieces,
+                    first_batch_bytes,
+                    file_end_bound: None,
+                    has_more,
+                    is_backlog: false,
+                }));
             }
             if !has_more {
                 return Ok(Some(Records::default()));

@@ -50,7 +50,8 @@ impl Log {
         let delete = move || {
             removed.into_iter().try_for_each(|segment| with_descriptors(|| dir.delete_segment(segment.base_offset)))
         };
-        self.keep_up("deleting a segment in", delete).await
+        self.keep_up("deleting a segment in", delete).await?;
+        self.forget_aborts(kept_base).await
     }
 }
 

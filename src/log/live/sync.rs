@@ -112,7 +112,10 @@ impl Log {
         let entry = self.checkpoint_entry()?;
         let (index, snapshot) = {
             let mut state = self.state.borrow_mut();
-            (state.active().index.clone()?, Snapshot::new(state.next_offset, &state.producers, &state.epochs))
+            (
+                state.active().index.clone()?,
+                Snapshot::new(state.next_offset, &state.producers, &state.outcomes, &state.epochs),
+            )
         };
         self.store_index(index, snapshot, false).await.ok()?;
         Some(CheckpointEntry { recovery_point: self.end_offset(), ..entry })

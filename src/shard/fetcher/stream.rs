@@ -113,11 +113,7 @@ impl Stream {
 
     /// Fetches over one connection, until that fails.
     async fn converse(&self, backoff: &mut Backoff) -> Result<Infallible, PeerError> {
-        let (node, image) = (self.shard.node, self.shard.view().image.clone());
-        let listener = &node.config.replication.listener;
-        let endpoint = image.broker(self.leader).and_then(|broker| broker.endpoint(listener)).cloned();
-        drop(image);
-        let link = Link::open(self.shard, self.link_host, endpoint.ok_or(PeerError::NoEndpoint(listener.clone()))?);
+        let link = Link::open(self.shard, self.link_host, self.shard.peer_endpoint(self.leader)?);
         loop {
             let reply = link.fetch(self.take_asks());
             let hurry = async {
@@ -127,7 +123,7 @@ impl Stream {
             };
             let answers = reply.or(hurry).await?;
             *backoff = Backoff::default();
-            node.storage.page_cache_room().await;
+            self.shard.node.storage.page_cache_room().await;
             for (answer, copies) in answers {
                 self.shard.catch_up();
                 self.take_answer(&answer, copies);

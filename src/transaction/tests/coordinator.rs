@@ -6,7 +6,6 @@ use super::Outcome::{Abort, Commit};
 use super::Protocol::{V1, V2};
 use super::*;
 use crate::transaction::coordinator::MARKER_SILENCE_MS;
-use crate::transaction::rules::LAST_EPOCH;
 
 impl TestCoordinator {
     fn with_open_transaction() -> (Self, Producer) {

@@ -180,12 +180,12 @@ impl TestLeader {
 
     fn mark(&mut self, decision: &Decision) -> Result<(), ResponseError> {
         let Decision { producer, marker, .. } = *decision;
-        if !self.gate.is_marked(decision) {
+        if self.gate.marked_until(decision).is_none() {
             let header = marker.to_batch(producer.id, producer.epoch, 0).header;
             self.producers.check_marker(producer.id, marker).map_err(|error| error.kind)?;
             self.append(&header, Entry::Marker(marker.outcome))?;
             self.producers.end(&header, marker);
-            self.gate.on_marker(0, decision);
+            self.gate.on_marker(0, decision, Offset(self.log.len() as i64));
         }
         Ok(())
     }

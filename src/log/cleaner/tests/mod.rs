@@ -119,7 +119,7 @@ impl TestLog {
         let Some(plan) = Plan::new(inputs, found.cleaned_offset, &self.config, self.now_ms) else { return Ok(None) };
         let (cancel, producer_ends) = (Cancel::default(), found.producers.last_offsets().collect());
         let mut pass = Pass::new(cleaner, self.dir.clone(), &self.config, producer_ends, self.now_ms, cancel.clone());
-        let end_offset = pass.map_keys(&plan)?;
+        let end_offset = pass.map_keys(&plan, Vec::new())?;
         assert!(plan.dirty.start < end_offset && end_offset <= bound, "every pass gets further, within its bound");
         let groups = plan.groups(end_offset, &self.config).into_iter().map(|group| plan.inputs[group].to_vec());
         Ok(Some(Begun { pass, cancel, end_offset, groups: groups.collect() }))

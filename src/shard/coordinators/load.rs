@@ -1,10 +1,11 @@
-//! Reads an offsets partition into a coordinator, a slice at a time, so that the shard serves others meanwhile.
+//! Reads a partition into its coordinator, a slice at a time, so that the shard serves others meanwhile.
 
 use std::io;
 
-use crate::group::{Coordinator, Malformed, Record};
+use super::Machine;
+use crate::group::Malformed;
 use crate::log::{ReadError, Reader};
-use crate::record::{self, Batch, FormatError};
+use crate::record::{self, Batch, FormatError, Marker};
 use crate::runtime;
 use crate::shard::{Partition, Shard};
 use crate::types::Offset;
@@ -23,10 +24,10 @@ pub enum LoadError {
     Record(Offset),
 }
 
-/// All of the log must be committed, and nothing appended meanwhile. A
-/// damaged log is refused: skipping a part could rewind consumers unnoticed.
-pub async fn load(shard: &Shard, partition: &Partition) -> Result<Coordinator, LoadError> {
-    let mut coordinator = Coordinator::new(shard.node.config.groups.clone(), fastrand::u64(..));
+/// All of the log must be committed, and nothing appended meanwhile. A damaged log is refused: skipping a part could
+/// rewind consumers or undo a decision unnoticed.
+pub async fn load<M: Machine>(partition: &Partition) -> Result<M, LoadError> {
+    let (shard, mut coordinator) = (partition.shard, M::new(partition));
     let mut next = partition.log.start_offset();
     while next < partition.high_watermark() {
         let slice =
@@ -48,16 +49,18 @@ pub async fn load(shard: &Shard, partition: &Partition) -> Result<Coordinator, L
     Ok(coordinator)
 }
 
-fn load_batch(shard: &Shard, coordinator: &mut Coordinator, batch: Batch) -> Result<(), LoadError> {
+fn load_batch(shard: &Shard, coordinator: &mut impl Machine, batch: Batch) -> Result<(), LoadError> {
     let damaged = |error| LoadError::Batch(batch.header.base_offset(), error);
     record::verify_stored(batch.bytes).map_err(damaged)?;
+    if batch.header.is_control() {
+        Marker::read(batch).into_iter().for_each(|marker| coordinator.load_marker(&batch.header, marker));
+        return Ok(());
+    }
     let mut checker = shard.checker();
     for stored in record::records(batch.bytes, checker.inflater()).map_err(damaged)? {
         let stored = stored.map_err(damaged)?;
-        let decoded = Record::decode(stored.key.unwrap_or_default(), stored.value);
-        if let Some(record) = decoded.map_err(|Malformed| LoadError::Record(stored.offset))? {
-            coordinator.load(&record);
-        }
+        let loaded = coordinator.load(&batch.header, stored.key.unwrap_or_default(), stored.value);
+        loaded.map_err(|Malformed| LoadError::Record(stored.offset))?;
     }
     Ok(())
 }

@@ -1,0 +1,76 @@
+//! AddPartitionsToTxn: from a client of the older protocol, or from version 4 on from a partition's leader.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTransaction;
+use kafka_protocol::messages::add_partitions_to_txn_response::{
+    AddPartitionsToTxnPartitionResult, AddPartitionsToTxnResult, AddPartitionsToTxnTopicResult,
+};
+use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResponse};
+
+use super::Context;
+use super::transactions::{ask, error_code, in_rounds};
+use crate::metadata::Image;
+use crate::transaction::{Partitions, Producer, Protocol, Request};
+
+pub const VERSIONS: RangeInclusive<i16> = 0..=5;
+const FENCED_SINCE: i16 = 2;
+const FROM_BROKERS_SINCE: i16 = 4;
+
+pub async fn handle(context: &Context, request: AddPartitionsToTxnRequest) -> AddPartitionsToTxnResponse {
+    let (image, response) = (context.image(), AddPartitionsToTxnResponse::default());
+    if context.version >= FROM_BROKERS_SINCE {
+        let results = in_rounds(request.transactions.into_iter().map(|one| add(context, &image, one))).await;
+        return response.with_results_by_transaction(results);
+    }
+    let only = AddPartitionsToTxnTransaction::default()
+        .with_transactional_id(request.v3_and_below_transactional_id)
+        .with_producer_id(request.v3_and_below_producer_id)
+        .with_producer_epoch(request.v3_and_below_producer_epoch)
+        .with_topics(request.v3_and_below_topics);
+    response.with_results_by_topic_v3_and_below(add(context, &image, only).await.topic_results)
+}
+
+/// Adds all of the partitions or none. The coordinator is asked before this returns.
+fn add(
+    context: &Context,
+    image: &Image,
+    asked: AddPartitionsToTxnTransaction,
+) -> impl Future<Output = AddPartitionsToTxnResult> + use<> {
+    let (version, unknown) = (context.version, ResponseError::UnknownTopicOrPartition.code());
+    let (mut partitions, mut topics, mut has_unknown) = (Vec::new(), Vec::new(), false);
+    for topic in asked.topics {
+        let known = image.topic(&topic.name);
+        let results = topic.partitions.into_iter().map(|index| {
+            let result = AddPartitionsToTxnPartitionResult::default().with_partition_index(index);
+            if known.and_then(|known| known.partition(index)).is_none() {
+                has_unknown = true;
+                return result.with_partition_error_code(unknown);
+            }
+            partitions.push((topic.name.0.clone(), index));
+            result
+        });
+        topics.push(AddPartitionsToTxnTopicResult::default().with_results_by_partition(results.collect()).with_name(topic.name));
+    }
+    let (id, producer) = (asked.transactional_id.0.clone(), Producer::from_wire(asked.producer_id.0, asked.producer_epoch));
+    let request = match asked.verify_only {
+        true => Request::Verify { id, producer, partitions },
+        false => Request::Add { id, producer, partitions, protocol: Protocol::of(version, FROM_BROKERS_SINCE) },
+    };
+    let answer = (!has_unknown).then(|| ask::<Partitions>(context, request));
+    async move {
+        let missing = async { answer.ok_or(ResponseError::OperationNotAttempted)?.await }.await;
+        for AddPartitionsToTxnTopicResult { name, results_by_partition, .. } in &mut topics {
+            for result in results_by_partition.iter_mut().filter(|result| result.partition_error_code != unknown) {
+                result.partition_error_code = match &missing {
+                    Ok(missing) if missing.contains(&(name.0.clone(), result.partition_index)) => {
+                        ResponseError::TransactionAbortable.code()
+                    }
+                    _ => error_code(&missing, version >= FENCED_SINCE),
+                };
+            }
+        }
+        AddPartitionsToTxnResult::default().with_transactional_id(asked.transactional_id).with_topic_results(topics)
+    }
+}

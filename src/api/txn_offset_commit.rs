@@ -1,0 +1,73 @@
+//! TxnOffsetCommit: stores a group's positions as part of a transaction. They count once that commits.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::txn_offset_commit_response::{TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic};
+use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
+
+use super::offset_commit::is_longer;
+use super::{Context, coordinators};
+use crate::group::{Commit, NewOffset};
+use crate::transaction::{Claim, Producer, Protocol};
+
+pub const VERSIONS: RangeInclusive<i16> = 0..=5;
+const LOADING_SINCE: i16 = 2;
+const ABORTABLE_SINCE: i16 = 4;
+const ADDS_PARTITION_SINCE: i16 = 5;
+
+pub async fn handle(context: &Context, request: TxnOffsetCommitRequest) -> TxnOffsetCommitResponse {
+    let (image, metadata_max_bytes) = (context.image(), context.config().groups.offset_metadata_max_bytes);
+    let unknown = ResponseError::UnknownTopicOrPartition.code();
+    let (mut offsets, mut topics) = (Vec::new(), Vec::with_capacity(request.topics.len()));
+    for asked in request.topics {
+        let topic = image.topic(&asked.name);
+        let partitions = asked.partitions.into_iter().map(|one| {
+            let (partition, metadata) = (one.partition_index, one.committed_metadata.unwrap_or_default());
+            let code = match topic.filter(|topic| topic.partition(partition).is_some()) {
+                None => unknown,
+                Some(_) if is_longer(&metadata, metadata_max_bytes) => ResponseError::OffsetMetadataTooLarge.code(),
+                Some(topic) => {
+                    let (offset, leader_epoch) = (one.committed_offset, one.committed_leader_epoch);
+                    let (topic, topic_id) = (asked.name.0.clone(), topic.id);
+                    offsets.push(NewOffset { topic, topic_id, partition, offset, leader_epoch, metadata });
+                    0
+                }
+            };
+            TxnOffsetCommitResponsePartition::default().with_partition_index(partition).with_error_code(code)
+        });
+        topics.push(TxnOffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(asked.name));
+    }
+
+    let producer = Producer::from_wire(request.producer_id.0, request.producer_epoch);
+    let protocol = Protocol::of(context.version, ADDS_PARTITION_SINCE);
+    let commit = Commit {
+        group: request.group_id.0,
+        member: request.member_id,
+        instance: request.group_instance_id,
+        generation: request.generation_id,
+        retention_ms: None,
+        transaction: Some((producer.id, producer.epoch)),
+        offsets,
+    };
+    let claim = Claim { id: request.transactional_id.0, producer, protocol };
+    if let Err(error) = coordinators::commit_in_transaction(context, claim, commit).await {
+        let code = for_client(error.kind, context.version).code();
+        let partitions = topics.iter_mut().flat_map(|topic| &mut topic.partitions);
+        partitions.filter(|one| one.error_code != unknown).for_each(|one| one.error_code = code);
+    }
+    TxnOffsetCommitResponse::default().with_topics(topics)
+}
+
+/// Turns what the transaction's coordinator said into an error that the client expects of the group's.
+fn for_client(error: ResponseError, version: i16) -> ResponseError {
+    use ResponseError::*;
+    match error {
+        ProducerFenced => InvalidProducerEpoch,
+        TransactionAbortable if version < ABORTABLE_SINCE => InvalidTxnState,
+        NetworkException | ConcurrentTransactions | CoordinatorLoadInProgress if version >= LOADING_SINCE => CoordinatorLoadInProgress,
+        NetworkException | ConcurrentTransactions | CoordinatorLoadInProgress | UnknownTopicOrPartition => CoordinatorNotAvailable,
+        NotLeaderOrFollower => NotCoordinator,
+        other => other,
+    }
+}

@@ -1,0 +1,141 @@
+//! Hosts the transaction coordinator.
+
+use std::rc::Rc;
+
+use kafka_protocol::ResponseError;
+
+use super::{Asker, Host, Hosts, Machine, Turn};
+use crate::config::BrokerConfig;
+use crate::group::{Malformed, partition_for};
+use crate::protocol::ApiError;
+use crate::record::BatchHeader;
+use crate::shard::{Node, Owner, Partition, Shard};
+use crate::transaction::{
+    Coordinator, Effects, MarkerOrder, Record, Request, Response, STATE_TOPIC, Step, TopicPartition,
+};
+use crate::types::ProducerId;
+
+pub struct Transactions {
+    coordinator: Coordinator,
+    effects: Effects,
+    node: &'static Node,
+}
+
+impl Transactions {
+    fn run(&mut self, turn: &mut Turn<Self>, call: impl FnOnce(&mut Coordinator, &mut Step)) {
+        let (Self { coordinator, effects, node }, now) = (self, turn.now);
+        let new_producer_id = &mut || node.producer_ids.lock().expect("a panic aborts").next().map(ProducerId);
+        call(coordinator, &mut Step { now, new_producer_id, room_bytes: turn.room_bytes, effects });
+        for id in effects.timed_out.drain(..) {
+            tracing::info!("aborting the transaction of {:?}, which has outlasted its transaction.timeout.ms", &*id);
+        }
+        for record in effects.records.drain(..) {
+            turn.outbox.push(now.wall_ms, true, None, |key, value| record.encode(key, value));
+        }
+        effects.replies.drain(..).for_each(|(token, reply)| turn.outbox.reply(token, reply));
+        turn.outbox.mail.orders.append(&mut effects.markers);
+    }
+}
+
+impl Machine for Transactions {
+    const TOPIC: &str = STATE_TOPIC;
+    const SUBJECTS: &str = "transactions";
+    /// Its markers bear the epoch.
+    const LASTS_ONE_EPOCH: bool = true;
+    /// Open transactions must end even then, or they would hold back the compaction that makes room.
+    const USES_RESERVE: bool = true;
+    type Response = Response;
+    type Order = MarkerOrder;
+
+    fn hosts(shard: &Shard) -> &Hosts<Self> {
+        &shard.transactions
+    }
+
+    fn memory_bytes(config: &BrokerConfig) -> usize {
+        config.transactions.memory_bytes
+    }
+
+    fn new(Partition { shard, leader_epoch, log, .. }: &Partition) -> Self {
+        let coordinator =
+            Coordinator::new(shard.node.config.transactions.clone(), leader_epoch.get(), log.next_offset());
+        Self { coordinator, effects: Effects::default(), node: shard.node }
+    }
+
+    fn load(&mut self, _: &BatchHeader, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed> {
+        Record::decode(key, value)?.into_iter().for_each(|record| self.coordinator.apply(record));
+        Ok(())
+    }
+
+    fn start(&mut self, turn: &mut Turn<Self>) {
+        self.run(turn, Coordinator::start);
+    }
+
+    fn tick(&mut self, turn: &mut Turn<Self>) {
+        self.run(turn, Coordinator::tick);
+    }
+
+    fn next_deadline(&self) -> u64 {
+        self.coordinator.next_deadline()
+    }
+
+    fn size_bytes(&self) -> usize {
+        self.coordinator.size_bytes()
+    }
+
+    fn carry_out(host: &Rc<Host<Self>>, orders: Vec<MarkerOrder>) {
+        host.partition.shard.send_markers(host, orders);
+    }
+}
+
+impl Host<Transactions> {
+    fn handle(self: &Rc<Self>, request: Request, asker: Asker<Transactions>) {
+        let appends = matches!(request, Request::Init { .. } | Request::Add { .. } | Request::End { .. });
+        if let Err(error) = self.check_ready(appends) {
+            return asker.send(Err(error.into()));
+        }
+        self.step(|transactions, turn| {
+            let token = turn.outbox.admit(asker);
+            transactions.run(turn, |coordinator, step| coordinator.handle(step, token, request));
+        });
+    }
+
+    pub fn on_marked(
+        self: &Rc<Self>,
+        order: &MarkerOrder,
+        results: impl IntoIterator<Item = (TopicPartition, Result<(), ResponseError>)>,
+    ) {
+        self.step(|transactions, turn| {
+            transactions
+                .run(turn, |coordinator, step| coordinator.on_marked(step, &order.id, &order.decision, results));
+        });
+    }
+}
+
+impl Shard {
+    /// Sends `request` to the coordinator of its id, which must be on this node. `T` is the content of its [`Response`].
+    pub fn ask_transactions<T>(&'static self, request: Request) -> impl Future<Output = Result<T, ApiError>> + use<T>
+    where
+        T: TryFrom<Response, Error = ()>,
+    {
+        let (view, id) = (self.view(), request.id().expect("only a list is for no one id"));
+        let refusal = if id.is_empty() { ResponseError::InvalidRequest } else { ResponseError::NotCoordinator };
+        let states = view.by_name(STATE_TOPIC).ok().filter(|_| !id.is_empty());
+        let owner =
+            states.and_then(|placed| placed.owner(partition_for(id, placed.topic.partitions.len() as i32)).ok());
+        let asked = owner.map(|owner| self.ask_transactions_at(owner, request));
+        async move { asked.ok_or(refusal)?.await }
+    }
+
+    /// Sends `request` to the coordinator of one partition. It is handled even if the reply is never awaited.
+    pub fn ask_transactions_at<T>(
+        &'static self,
+        owner: Owner,
+        request: Request,
+    ) -> impl Future<Output = Result<T, ApiError>> + use<T>
+    where
+        T: TryFrom<Response, Error = ()>,
+    {
+        let reply = self.ask_host::<Transactions, _>(owner, move |host, asker| host.handle(request, asker));
+        async { Ok(reply.await?.try_into().expect("a coordinator answers in kind")) }
+    }
+}
