@@ -27,9 +27,12 @@ impl Epochs {
         if self.starts.last().is_some_and(|&(latest, start)| latest == epoch && start <= start_offset) {
             return;
         }
-        let kept = self.starts.partition_point(|&(known, start)| known < epoch && start < start_offset);
+        let kept = self.starts.partition_point(|&(known, start)| known <= epoch && start < start_offset);
         self.starts.truncate(kept);
-        self.starts.push((epoch, start_offset));
+        // A replica that led without writing may now be copying more of the epoch before.
+        if self.latest() != Some(epoch) {
+            self.starts.push((epoch, start_offset));
+        }
     }
 
     pub fn latest(&self) -> Option<LeaderEpoch> {
@@ -105,6 +108,11 @@ mod tests {
     #[test]
     fn an_epoch_without_records_gives_way_to_the_next() {
         assert_eq!(history(&[(0, 0), (1, 3), (2, 3)]), history(&[(0, 0), (2, 3)]));
+    }
+
+    #[test]
+    fn an_epoch_that_goes_on_after_an_empty_one_keeps_its_start() {
+        assert_eq!(history(&[(2, 0), (3, 5), (5, 9), (3, 9)]), history(&[(2, 0), (3, 5)]));
     }
 
     #[test]
