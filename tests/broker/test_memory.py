@@ -6,6 +6,7 @@ Each broker runs under a hard cap, so a fault here ends the broker and not the m
 import contextlib
 import select
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,8 +107,11 @@ def test_frames_that_stop_short_are_dropped_for_those_that_wait(capped):
     topic = broker.connect().create_topic()
     stalled = [broker.connect() for _ in range(22)]
     send_what_fits(stalled, struct.pack(">i", MIB) + bytes(MIB - 1))
-    assert broker.connect().produce(topic, build_batch([bytes(1000 * KIB)])).error_code == 0
-    broker.wait_for_line("stalled")
+    client, batch = broker.connect(), build_batch([bytes(1000 * KIB)])
+    # A produce may get its memory before the last of those frames has taken the rest.
+    while "stalled" not in broker.output():
+        assert client.produce(topic, batch).error_code == 0
+        time.sleep(0.1)
 
 
 @pytest.mark.parametrize(
