@@ -1,4 +1,4 @@
-//! ApiVersions: which requests this listener serves, and which of Apache's features the cluster has.
+//! ApiVersions: which requests a broker serves, and which of Apache's features the cluster has.
 
 use std::ops::RangeInclusive;
 
@@ -7,7 +7,7 @@ use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatu
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
 use kafka_protocol::protocol::Request;
 
-use super::{Context, served};
+use super::{Context, SERVED};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=4;
 const NAMES_SOFTWARE_SINCE: i16 = 3;
@@ -20,7 +20,7 @@ pub async fn handle(context: &Context, request: ApiVersionsRequest) -> ApiVersio
     if context.version >= NAMES_SOFTWARE_SINCE && !software.into_iter().all(|text| is_software_label(text)) {
         return ApiVersionsResponse::default().with_error_code(ResponseError::InvalidRequest.code());
     }
-    let mut api_keys: Vec<_> = served(context.listener).map(|(key, versions)| advertise(*key, versions)).collect();
+    let mut api_keys: Vec<_> = SERVED.iter().map(|(key, versions)| advertise(*key, versions)).collect();
     api_keys.sort_by_key(|api| api.api_key);
     let mut response = ApiVersionsResponse::default().with_api_keys(api_keys);
     if context.version >= NAMES_SOFTWARE_SINCE {

@@ -21,7 +21,6 @@ pub use context::Context;
 pub use fetch::FetchSessions;
 pub use output::Output;
 
-use crate::config::Listener;
 use crate::protocol::{self, EncodeError, Malformed, RequestHead};
 use crate::runtime::Permit;
 use crate::shard::Memory;
@@ -112,18 +111,13 @@ requests! {
     write_txn_markers: WriteTxnMarkersRequest,
 }
 
-/// The requests of a listener, with their versions. A quorum of one has no business on its controller listener.
-fn served(listener: &Listener) -> impl Iterator<Item = &'static (i16, RangeInclusive<i16>)> {
-    SERVED.iter().filter(|(key, _)| !listener.is_controller || *key == ApiVersionsRequest::KEY)
-}
-
-fn is_served(head: &RequestHead, listener: &Listener) -> bool {
-    served(listener).any(|(key, versions)| *key == head.api_key && versions.contains(&head.version))
+fn is_served(head: &RequestHead) -> bool {
+    SERVED.iter().any(|(key, versions)| *key == head.api_key && versions.contains(&head.version))
 }
 
 /// Whether the request goes to [`produce::start`] rather than to [`answer`].
-pub fn is_produce(head: &RequestHead, listener: &Listener) -> bool {
-    head.api_key == ProduceRequest::KEY && is_served(head, listener)
+pub fn is_produce(head: &RequestHead) -> bool {
+    head.api_key == ProduceRequest::KEY && is_served(head)
 }
 
 /// Any request but a produce, not yet decoded.
@@ -149,7 +143,7 @@ pub async fn answer(
     output: &mut Output,
 ) -> Result<(), Refusal> {
     let RequestHead { api_key, version, correlation_id, .. } = request.head;
-    if !is_served(&request.head, context.listener) {
+    if !is_served(&request.head) {
         return match api_key {
             ApiVersionsRequest::KEY => output.respond(correlation_id, 0, &api_versions::unsupported_version()),
             _ => Err(Refusal::NotServed { api_key, version }),

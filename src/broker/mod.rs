@@ -9,6 +9,7 @@ mod stop;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use signal_hook::consts::SIGXFSZ;
 
@@ -21,7 +22,7 @@ use crate::quorum::QuorumError;
 use crate::runtime::StartError;
 
 /// How soon the controller hears of a log folder that has failed.
-const FOLDER_CHECK_INTERVAL: std::time::Duration = std::time::Duration::from_millis(250);
+const FOLDER_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Why a node did not start, or did not stop cleanly. Each says what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -55,8 +56,11 @@ pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
         return run_controller(&config, &events);
     }
     let Some(running) = start::start(config, &events)? else { return Ok(()) };
-    if running.is_serving {
-        while !matches!(events.next_within(FOLDER_CHECK_INTERVAL)?, Some(Event::Signal)) {}
+    while running.is_serving && !matches!(events.next_within(FOLDER_CHECK_INTERVAL)?, Some(Event::Signal)) {
+        let failed = running.placement.lock().expect("a panic aborts").unreported_failures();
+        if !failed.is_empty() {
+            running.quorum.report_offline(failed);
+        }
     }
     stop::stop(running, &events)
 }

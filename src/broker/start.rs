@@ -29,6 +29,7 @@ pub struct Running {
     pub quorum: Quorum,
     /// Holds the folders' locks.
     pub folders: Folders,
+    pub placement: Arc<Mutex<Placement>>,
     /// False if a signal came first.
     pub is_serving: bool,
 }
@@ -53,9 +54,11 @@ pub fn start(config: Arc<BrokerConfig>, events: &Events) -> Result<Option<Runnin
             .iter()
             .position(|folder| Some(&folder.path) == recovered.get(&id).map(|log: &Recovered| &log.dir.folder.path))
     };
-    let mut placed = Placement::new(&config, lanes, folders.data.clone(), image.clone(), stored_on);
+    let placed = Placement::new(&config, lanes, folders.data.clone(), image.clone(), stored_on);
     start_shards(node, threads, doorbells, &placed, recovered);
-    quorum.serve(&image, Box::new(move |image, delta| placed.publish(image, delta)));
+    let placement = Arc::new(Mutex::new(placed));
+    let outlet = placement.clone();
+    quorum.serve(&image, Box::new(move |image, delta| outlet.lock().expect("a panic aborts").publish(image, delta)));
 
     let is_serving = matches!(events.next()?, Event::Reached(Milestone::Serving));
     if is_serving {
@@ -63,7 +66,7 @@ pub fn start(config: Arc<BrokerConfig>, events: &Events) -> Result<Option<Runnin
         bound.into_iter().try_for_each(|(listener, socket)| network::accept(lanes, socket, listener, census))?;
         info!("ready in {} ms, with {partitions} partitions, {stored} of them on disk", began.elapsed().as_millis());
     }
-    Ok(Some(Running { node, quorum, folders, is_serving }))
+    Ok(Some(Running { node, quorum, folders, placement, is_serving }))
 }
 
 fn announce(plan: &Plan, folders: &Folders) {

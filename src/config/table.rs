@@ -19,7 +19,6 @@ const NEAREST_NAME_MAX_BYTES: usize = 128;
 
 /// The words of the `support` column other than `acted`, each with the reason that a warning gives.
 pub(super) const MISSING_FEATURES: &[(&str, &str)] = &[
-    ("replication", "Ringway runs as one node, without replication yet"),
     ("security", "Ringway has no TLS, SASL or ACLs yet"),
     ("quotas", "Ringway has no quotas yet"),
     ("metrics", "Ringway has no metrics reporters yet"),

@@ -1,7 +1,7 @@
 //! Moving a partition to other brokers.
 //!
 //! During a move the partition has its old replicas and its new ones. The old ones leave in the same change that
-//! brings the last new one into the ISR, so a move never lowers the number of complete copies below what it aims for.
+//! brings the last new one into the ISR.
 
 use kafka_protocol::ResponseError;
 

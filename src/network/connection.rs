@@ -86,7 +86,7 @@ impl Connection {
     async fn serve_next(&mut self) -> Result<(), Close> {
         let frame = poll_fn(|context| self.poll_frame(context)).await?;
         let head = RequestHead::parse(&frame).map_err(Refusal::from)?;
-        if api::is_produce(&head, self.listener) {
+        if api::is_produce(&head) {
             self.activity.is_peer.set(false);
             let mut starting = pin!(produce::start(self.shard, head, frame));
             let pending = poll_fn(|context| match starting.as_mut().poll(context) {

@@ -114,3 +114,69 @@ fn read_array<const N: usize>(reader: &mut impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     reader.read_exact(&mut bytes).map(|()| bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::quorum::{Body, Payload, Position, RaftId, RunId, Sender, Step};
+    use crate::types::{DirectoryId, NodeId};
+
+    fn append(records: Vec<u8>) -> Message {
+        let (directory, run) =
+            (DirectoryId(Uuid::from_bytes(*b"directory-of-one")), RunId(Uuid::from_bytes(*b"this-incarnation")));
+        let sender =
+            Sender { node: NodeId(1), directory, run, address: None, cluster_id: Some("c".into()), founding: None };
+        let entries = vec![(4, Payload::Records(records.into()))];
+        let step = Step::Append { after: Position { index: 2, term: 3 }, entries, commit: 1 };
+        Message { sender, body: Body::Raft { to: RaftId(9), term: 5, step } }
+    }
+
+    fn read(mut bytes: &[u8]) -> Result<Message, WireError> {
+        read_frame(&mut bytes, SMALL_FRAME_BYTES, &Arc::default()).map(|(message, _)| message)
+    }
+
+    /// If this fails, nodes of two releases no longer understand each other: add a variant instead.
+    #[test]
+    fn the_form_of_a_message_is_frozen() {
+        let frame = encode_frame(&append(b"r".into())).unwrap();
+        let payload =
+            b"\x02\x10directory-of-one\x10this-incarnation\0\x01\x01c\0\x05\x09\x05\0\x02\x03\x01\x04\0\x01r\x01";
+        assert_eq!(&frame[HEADER_BYTES..], payload);
+        assert_eq!(read(&frame).unwrap(), append(b"r".into()));
+    }
+
+    #[test]
+    fn any_cut_or_changed_byte_is_refused() {
+        let frame = encode_frame(&append(b"r".into())).unwrap();
+        for position in 0..frame.len() {
+            let mut changed = frame.clone();
+            changed[position] ^= 0x41;
+            assert!(read(&changed).is_err() && read(&frame[..position]).is_err(), "byte {position}");
+        }
+    }
+
+    #[test]
+    fn random_payloads_with_a_right_checksum_do_not_panic() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let start = encode_frame(&append(Vec::new())).unwrap()[HEADER_BYTES..][..40].to_vec();
+        for _ in 0..20_000 {
+            let noise = (0..random.usize(..40)).map(|_| if random.u8(..8) == 0 { 0xff } else { random.u8(..16) });
+            let payload: Vec<u8> = start.iter().copied().chain(noise).collect();
+            let header = [payload.len() as u32, crc32c::crc32c(&payload)].map(u32::to_be_bytes).concat();
+            let _ = read(&[header, payload].concat());
+        }
+    }
+
+    #[test]
+    fn large_frames_share_one_allowance() {
+        let frame = encode_frame(&append(vec![0; SMALL_FRAME_BYTES])).unwrap();
+        let taken = Arc::new(AtomicUsize::new(LARGE_FRAMES_MAX_BYTES - frame.len()));
+        let read = || read_frame(&mut &frame[..], FRAME_MAX_BYTES, &taken);
+        let first = read().unwrap();
+        assert!(matches!(read(), Err(WireError::Crowded)));
+        drop(first);
+        assert!(read().is_ok());
+    }
+}

@@ -58,6 +58,22 @@ impl Placement {
         self.newest.view.by_id(partition.topic.0).and_then(|placed| placed.owner(partition.index)).ok()
     }
 
+    /// The replicas in failed folders that the image does not show as such. An only replica has nobody to give way to.
+    pub fn unreported_failures(&self) -> Vec<PartitionId> {
+        let mut failed = Vec::new();
+        if self.folders.iter().any(|folder| folder.is_offline()) {
+            for Placed { topic, places } in self.newest.view.topics.values() {
+                for ((partition, place), index) in topic.partitions.iter().zip(places.iter()).zip(0..) {
+                    let is_news = partition.replicas.len() > 1 && !partition.offline.contains(&self.node);
+                    if is_news && place.is_some_and(|place| self.folders[place.disk].is_offline()) {
+                        failed.push(PartitionId { topic: topic.id, index });
+                    }
+                }
+            }
+        }
+        failed
+    }
+
     /// Every shard acts on the new image from the moment that this returns.
     pub fn publish(&mut self, image: Arc<Image>, delta: Delta) {
         self.link(image, delta, |_| None);

@@ -26,6 +26,7 @@ const APPEND_BYTES: u64 = 1 << 20;
 /// While more than this waits for the disk or for a majority, no more is taken on.
 const BACKLOG_MAX_BYTES: u64 = 64 << 20;
 const BACKLOG_MAX_ITEMS: usize = 4096;
+const HEARTBEAT_MAX_TICKS: u64 = 4;
 /// Between the campaigns of voters that lost their leader together.
 const STAGGER_TICKS: u64 = 2;
 /// Between trial campaigns, which cost nothing.
@@ -167,7 +168,8 @@ impl Consensus {
 
     /// Takes a step from a peer. The error says what is wrong with it.
     pub fn receive(&mut self, from: RaftId, term: u64, step: Step) -> Result<(), String> {
-        steps::check(term, &step, Position { index: self.last_index(), term: self.term() }, &self.config)?;
+        let own = Position { index: self.last_index(), term: self.term() };
+        steps::check(term, &step, own, self.is_leader(), &self.config)?;
         let is_wanted = match step {
             Step::Append { .. } | Step::Snapshot(_) | Step::Campaign { .. } => self.has_room_on_disk(),
             Step::Vote { .. } | Step::TakeOver => self.may_lead(),
@@ -361,11 +363,13 @@ impl Consensus {
 
 fn raw_node(config: &BrokerConfig, store: Store) -> Result<RawNode<Store>, QuorumError> {
     let election_tick = ticks(config.cluster.quorum_fetch_timeout_ms).max(4) as usize;
+    // The answers to heartbeats keep the brokers' sessions alive too.
+    let session_ticks = ticks(config.cluster.broker_session_timeout_ms);
     let settings = raft::Config {
         id: RaftId::new(store.owner.node, store.owner.directory).0,
         applied: store.applied.index,
         election_tick,
-        heartbeat_tick: election_tick.div_ceil(10),
+        heartbeat_tick: (election_tick as u64).min(session_ticks).div_ceil(10).min(HEARTBEAT_MAX_TICKS) as usize,
         pre_vote: true,
         check_quorum: true,
         max_size_per_msg: APPEND_BYTES,

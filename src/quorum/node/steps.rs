@@ -83,7 +83,7 @@ pub fn to_raft(from: RaftId, to: RaftId, term: u64, step: Step) -> Message {
 }
 
 /// Checks a step against itself, and against the receiver's term and last index.
-pub fn check(term: u64, step: &Step, own: Position, config: &BrokerConfig) -> Result<(), String> {
+pub fn check(term: u64, step: &Step, own: Position, is_leader: bool, config: &BrokerConfig) -> Result<(), String> {
     let require = |holds: bool, problem: &str| if holds { Ok(()) } else { Err(problem.to_owned()) };
     let is_place = |index: u64, its_term: u64| (1..NUMBER_MAX).contains(&index) && (1..=term).contains(&its_term);
     require((1..NUMBER_MAX).contains(&term), "its term is out of range")?;
@@ -96,8 +96,10 @@ pub fn check(term: u64, step: &Step, own: Position, config: &BrokerConfig) -> Re
                 Payload::Members(_) => Ok(()),
             })
         }
+        // A leader that crashed may lack entries that it had sent, but then it no longer leads that term.
         Step::Appended { index, mismatch, .. } => require(
-            (term != own.term || *index <= own.index) && mismatch.is_none_or(|hint| hint.index < NUMBER_MAX),
+            (!is_leader || term != own.term || *index <= own.index)
+                && mismatch.is_none_or(|hint| hint.index < NUMBER_MAX),
             "it acknowledges entries that were never sent",
         ),
         Step::Heartbeat { commit } => require(

@@ -1,5 +1,7 @@
 //! The controller's rules, and the images and deltas that its records give.
 
+mod leadership;
+
 use kafka_protocol::ResponseError::{self, *};
 use uuid::Uuid;
 
