@@ -188,7 +188,9 @@ impl Driver {
     fn serve(&mut self, queue: &Receiver<Event>) -> Result<(), QuorumError> {
         let mut next_tick = Instant::now() + TICK;
         loop {
-            match queue.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
+            let is_at_rest = self.node.is_at_rest() && self.links.inputs.is_empty();
+            let wait = if is_at_rest { Duration::MAX } else { next_tick.saturating_duration_since(Instant::now()) };
+            match queue.recv_timeout(wait) {
                 Ok(Event::Input(input)) => self.step(input)?,
                 Ok(Event::Submit(request, promise)) => {
                     self.last_token += 1;

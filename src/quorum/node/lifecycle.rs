@@ -41,6 +41,10 @@ pub struct Lifecycle {
 }
 
 impl Lifecycle {
+    pub fn is_settled(&self) -> bool {
+        self.has_served && self.stop == Stop::No && self.offline.is_empty()
+    }
+
     pub fn on_answer(&mut self, now: u64, is_done: bool) {
         self.is_asking = false;
         self.ask_at = if is_done { now } else { now + ticks(RETRY_MS) };

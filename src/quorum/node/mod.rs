@@ -242,6 +242,12 @@ impl QuorumNode {
         self.consensus.is_leader().then(|| self.consensus.term())
     }
 
+    /// Whether ticks may be left out until the next input. That is so for a node on its own with nothing under way.
+    pub fn is_at_rest(&self) -> bool {
+        let is_alone = self.membership().members.len() == 1 && self.peers.linked().next().is_none();
+        is_alone && self.consensus.is_leader() && self.requests.is_empty() && self.lifecycle.is_settled()
+    }
+
     fn tick(&mut self) -> Result<(), QuorumError> {
         self.now += 1;
         self.consensus.tick();

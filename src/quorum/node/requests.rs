@@ -44,6 +44,12 @@ pub struct Requests {
     last_id: u64,
 }
 
+impl Requests {
+    pub fn is_empty(&self) -> bool {
+        self.unsent.is_empty() && self.sent.is_empty() && self.decided.is_empty()
+    }
+}
+
 impl QuorumNode {
     pub(super) fn submit(&mut self, token: Option<u64>, request: Request) {
         let pending = Pending { token, request, deadline: self.now + ticks(REQUEST_TIMEOUT_MS) };

@@ -38,6 +38,17 @@ fn a_cluster_is_founded_only_once_every_voter_is_there_and_takes_the_id_that_any
 }
 
 #[test]
+fn only_a_node_on_its_own_does_without_ticks() {
+    let mut world = World::new(1, 1, &[("controller.quorum.bootstrap.servers", "0:9093")]);
+    world.start(0);
+    world.run_until(|world| world.node(0).is_at_rest());
+    assert!(!world.is_fenced(0, 0));
+    world.start(3);
+    world.run_until(|world| !world.is_fenced(0, 3));
+    assert!(!world.node(0).is_at_rest() && !world.node(3).is_at_rest());
+}
+
+#[test]
 fn voters_that_were_given_different_ids_found_nothing() {
     let mut world = World::new(1, 0, &[]);
     world.machines[1].setup.cluster_id = Some("one".into());
