@@ -14,10 +14,12 @@ use kafka_protocol::ResponseError;
 use super::{Decision, Producer, Protocol, Text};
 use crate::protocol::ApiError;
 use crate::replica::producers::{PRODUCERS_MAX, Producers};
-use crate::types::{Offset, ProducerId};
+use crate::types::{LeaderEpoch, Offset, ProducerId};
 
 /// The batches that one producer may have waiting. A client has at most five in flight.
 const HELD_MAX: usize = 16;
+/// Those of all producers, so that most entries are idle and can be forgotten.
+const HELD_IN_ALL_MAX: usize = PRODUCERS_MAX / 4;
 /// How often a question is asked, if a marker overtakes it each time.
 const ASKS_MAX: u8 = 3;
 /// How long an idle producer is remembered: far longer than a request can be under way.
@@ -44,6 +46,7 @@ pub enum Next<T> {
 
 pub struct Gate<T> {
     producers: BTreeMap<ProducerId, Entry<T>>,
+    held: usize,
 }
 
 struct Entry<T> {
@@ -71,7 +74,7 @@ struct Question {
 
 impl<T> Default for Gate<T> {
     fn default() -> Self {
-        Self { producers: BTreeMap::new() }
+        Self { producers: BTreeMap::new(), held: 0 }
     }
 }
 
@@ -90,11 +93,13 @@ impl<T> Gate<T> {
         if known.is_open(id, epoch) && self.producers.get(&id).is_none_or(|entry| entry.held.is_empty()) {
             return Some(Next::Append(item));
         }
+        let is_full = self.held == HELD_IN_ALL_MAX;
         let entry = self.entry(now_ms, id);
-        if entry.held.len() == HELD_MAX {
+        if is_full || entry.held.len() == HELD_MAX {
             return Some(entry.refuse(Held { claim, sequence, asks: 0, item }, ResponseError::ConcurrentTransactions));
         }
         entry.held.push_back(Held { claim, sequence, asks: 0, item });
+        self.held += 1;
         None
     }
 
@@ -122,6 +127,7 @@ impl<T> Gate<T> {
             entry.held.shrink_to_fit();
             return None;
         };
+        self.held -= 1;
         let epoch = held.claim.producer.epoch;
         if let Err(error) = known.check_epoch(id, epoch) {
             return Some(Next::Refuse(held.item, error));
@@ -135,10 +141,17 @@ impl<T> Gate<T> {
                 let claim = held.claim.clone();
                 held.asks += 1;
                 entry.held.push_front(held);
+                self.held += 1;
                 entry.question = Some(Question { claim: claim.clone(), is_overtaken: false, answer: None });
                 Next::Ask(claim)
             }
         })
+    }
+
+    /// The epoch of the last coordinator that sent the producer a marker. An earlier one must not be asked: it may not
+    /// know that it is deposed, and vouch for the transaction that the marker ended.
+    pub fn coordinator_epoch(&self, id: ProducerId) -> Option<LeaderEpoch> {
+        self.producers.get(&id)?.marked.map(|(epoch, ..)| LeaderEpoch(epoch))
     }
 
     /// If the log already has this decision's marker or a later one's, the high watermark that commits it.
@@ -162,7 +175,6 @@ impl<T> Gate<T> {
         self.producers.retain(|_, entry| !entry.held.is_empty() || now_ms - entry.used_ms < IDLE_MAX_MS);
     }
 
-    /// What waits is bounded by the memory budget for requests, and the rest here.
     fn entry(&mut self, now_ms: u64, id: ProducerId) -> &mut Entry<T> {
         if self.producers.len() >= PRODUCERS_MAX && !self.producers.contains_key(&id) {
             let idle = self.producers.iter().filter(|(_, entry)| entry.held.is_empty());

@@ -6,7 +6,7 @@ use crate::types::DirectoryId;
 
 const ID: &str = "MkU3OEVBNTcwNTJENDM2Qg";
 
-fn hex(path: &Path) -> String {
+pub(super) fn hex(path: &Path) -> String {
     fs::read(path).unwrap().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -4,6 +4,7 @@ mod folders;
 mod formats;
 mod lookups;
 mod recovery;
+mod transactions;
 mod truncation;
 
 use std::fs;
@@ -119,7 +120,10 @@ impl TestLog {
         for &timestamp in timestamps {
             builder.push(timestamp, None, Some(&vec![b'v'; value_bytes]), &[]);
         }
-        let bytes = builder.finish();
+        self.write(builder.finish());
+    }
+
+    fn write(&mut self, bytes: Bytes) {
         let header = BatchHeader::parse(&bytes).unwrap();
         fs::OpenOptions::new().append(true).open(self.active_path()).unwrap().write_all(&bytes).unwrap();
         self.written.push(Written {

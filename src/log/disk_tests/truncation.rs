@@ -2,7 +2,7 @@ use super::*;
 use crate::log::truncation::{self, Job, Kept};
 
 /// Cuts with nothing in memory, so that the index and the producers come from the files.
-fn truncate(log: &TestLog, offset: Offset) -> truncation::Truncated {
+pub(super) fn truncate(log: &TestLog, offset: Offset) -> truncation::Truncated {
     let segments = log.recover().segments.into_iter().filter(|segment| segment.base_offset <= offset);
     let kept = segments.map(|segment| Kept { base_offset: segment.base_offset, size_bytes: segment.size_bytes });
     let (dir, segments) = (log.dir.clone(), kept.collect());

@@ -73,7 +73,10 @@ impl Shard {
             let alike = asks.split_off(asks.partition_point(|ask| ask.claim < last.claim));
             runtime::run_now(async move {
                 let partitions = alike.iter().map(|ask| ask.partition.name()).collect();
-                let answers = self.inquire(Inquiry { claim: alike[0].claim.clone(), partitions }).await;
+                let known =
+                    alike.iter().map(|ask| ask.partition.gate.borrow().coordinator_epoch(ask.claim.producer.id));
+                let answers =
+                    self.inquire(Inquiry { claim: alike[0].claim.clone(), partitions }, known.max().flatten()).await;
                 let mut asks = Vec::new();
                 for (place, Ask { claim, partition, leader_epoch }) in alike.into_iter().enumerate() {
                     // Another epoch has another gate.
@@ -88,10 +91,16 @@ impl Shard {
         }
     }
 
-    /// Gives an answer for each partition.
-    async fn inquire(&'static self, inquiry: Inquiry) -> Result<Vec<Result<(), ResponseError>>, ResponseError> {
+    /// Gives an answer for each partition, from a coordinator of `epoch_min` or later.
+    async fn inquire(
+        &'static self,
+        inquiry: Inquiry,
+        epoch_min: Option<LeaderEpoch>,
+    ) -> Result<Vec<Result<(), ResponseError>>, ResponseError> {
         let leader = self.known_view().image.topic(STATE_TOPIC).and_then(|topic| {
-            topic.partitions[partition_for(&inquiry.claim.id, topic.partitions.len() as i32) as usize].leader
+            let state = &topic.partitions[partition_for(&inquiry.claim.id, topic.partitions.len() as i32) as usize];
+            // In the newer protocol the marker has fenced whatever a deposed coordinator could vouch for.
+            state.leader.filter(|_| inquiry.claim.protocol == Protocol::V2 || Some(state.leader_epoch) >= epoch_min)
         });
         let leader = leader.ok_or(ResponseError::CoordinatorNotAvailable)?;
         if leader != self.node.config.node_id {

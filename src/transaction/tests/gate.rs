@@ -65,7 +65,19 @@ fn a_late_marker_does_not_end_the_next_transaction() {
     let deposed = Decision { marker: Marker { outcome: Outcome::Abort, coordinator_epoch: 4 }, ..abort(V1, 3, 9) };
     assert_eq!(leader.mark(&deposed), Err(TransactionCoordinatorFenced));
     assert_eq!(leader.mark(&abort(V1, 2, 9)), Err(InvalidProducerEpoch));
+    assert_eq!(leader.gate.coordinator_epoch(PRODUCER.id), Some(LeaderEpoch(5)));
 
     leader.producers.expire(i64::MAX, 1);
     assert_eq!(Producers::from_stored(leader.producers.to_stored()).first_open(), Some(Offset(1)));
+}
+
+#[test]
+fn only_so_many_writes_wait_and_each_that_leaves_makes_room() {
+    let mut leader = TestLeader::default();
+    let write = |id| (Producer::from_wire(id, 0), 0, id as u64);
+    (0..20_000).for_each(|id| leader.produce(V2, write(id)));
+    assert_eq!((leader.asks.len(), leader.answers.first()), (16_384, Some(&(16_384, Err(ConcurrentTransactions)))));
+    leader.answer(ProducerId(0), Ok(()));
+    (20_000..20_002).for_each(|id| leader.produce(V2, write(id)));
+    assert_eq!(leader.asks.len(), 16_385);
 }
