@@ -131,4 +131,12 @@ mod tests {
             assert_eq!(BrokerConfig::from_pairs(&[(key, value)]).unwrap_err().errors[0].key, key);
         }
     }
+
+    #[test]
+    fn a_segment_size_that_no_topic_may_have_is_refused_at_the_start() {
+        for key in ["log.segment.bytes", "offsets.topic.segment.bytes", "transaction.state.log.segment.bytes"] {
+            assert_eq!(BrokerConfig::from_pairs(&[(key, "1048575")]).unwrap_err().errors[0].key, key);
+            assert!(BrokerConfig::from_pairs(&[(key, "1048576")]).is_ok());
+        }
+    }
 }
