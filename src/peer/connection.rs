@@ -1,5 +1,6 @@
 //! One connection to another broker, which carries one request at a time.
 
+use std::cell::Cell;
 use std::future::{pending, poll_fn};
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -22,6 +23,8 @@ const SIZE_BYTES: usize = 4;
 const FIRST_READ_BYTES: usize = 2 << 10;
 /// Room for the fields around the records of the largest reply.
 const FIELDS_MAX_BYTES: usize = 8 << 20;
+/// While others wait for memory, a reply that holds some may stand still for this long.
+const STALL_MAX: Duration = Duration::from_millis(500);
 
 static RESOLVERS: LazyLock<Pool> = LazyLock::new(|| Pool::new("resolver", 8));
 
@@ -165,10 +168,25 @@ impl Connection {
         let mut frame = BytesMut::with_capacity(size_bytes);
         frame.extend_from_slice(&self.buffered);
         self.buffered.clear();
-        while let missing_bytes @ 1.. = size_bytes - frame.len() {
-            read(&mut self.socket, &mut frame, missing_bytes).await?;
-            runtime::yield_if_needed().await;
-        }
+        let (memory, has_moved) = (self.memory, Cell::new(false));
+        let filled = async {
+            while let missing_bytes @ 1.. = size_bytes - frame.len() {
+                read(&mut self.socket, &mut frame, missing_bytes).await?;
+                has_moved.set(true);
+                runtime::yield_if_needed().await;
+            }
+            Ok(())
+        };
+        // All peers' replies share the memory, so one that froze in mid-reply would hold up the others.
+        let stalled = async {
+            loop {
+                runtime::sleep(STALL_MAX).await;
+                if !has_moved.take() && memory.is_short() {
+                    return Err(PeerError::Stalled);
+                }
+            }
+        };
+        filled.or(stalled).await?;
         Ok(Permit::attach(permit, frame))
     }
 }

@@ -30,6 +30,8 @@ pub enum PeerError {
     Closed,
     #[error("it did not answer within {0}")]
     TimedOut(&'static str),
+    #[error("it stalled in the middle of a reply while others waited for ringway.memory.bytes")]
+    Stalled,
     #[error("its reply is malformed: {0}")]
     Malformed(&'static str),
     #[error("it refused the request: {0}")]

@@ -6,7 +6,9 @@ import threading
 
 import pytest
 
+from client import eventually
 from cluster import HOST, Cluster
+from harness import MIB
 from three_nodes import borrowed
 
 MARK = b"the value to look for"
@@ -41,19 +43,25 @@ class Relay:
                 sink.sendall(self.damages.pop()(frame) if MARK in frame and self.damages else frame)
 
 
-@pytest.fixture(scope="module")
-def relayed():
+@contextlib.contextmanager
+def cluster_with_relay(more_settings):
     relay = Relay()
     settings = {
         # By name, so that it is resolved.
         "advertised.listeners": lambda node: (
             f"PLAINTEXT://localhost:{relay.port if node.id == 1 else node.port}"
         ),
-        "replica.socket.timeout.ms": 1000,
+        **more_settings,
     }
     with relay.listener, Cluster("ringway", nodes=3, settings=settings) as cluster:
         relay.target = cluster.nodes[0].port
         yield cluster, relay
+
+
+@pytest.fixture(scope="module")
+def relayed():
+    with cluster_with_relay({"replica.socket.timeout.ms": 1000}) as running:
+        yield running
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -70,3 +78,21 @@ def test_a_damaged_reply_is_reported_and_fetched_again(relayed, damage):
             next(node.data.glob(f"{topic.name}-0/*.log")) for node in (follower, leader)
         )
         assert copy.read_bytes() == original.read_bytes()
+
+
+def test_a_leader_that_freezes_in_mid_reply_does_not_hold_up_another():
+    # An eighth of the memory is for replies from leaders, and these two do not fit in it together.
+    settings = {
+        "ringway.memory.bytes": 64 * MIB,
+        "message.max.bytes": 5 * MIB,
+        "replica.socket.timeout.ms": 300_000,
+        "replica.lag.time.max.ms": 300_000,
+    }
+    with cluster_with_relay(settings) as (cluster, relay), borrowed(cluster) as trio:
+        frozen, follower, healthy = trio.nodes
+        stuck, other = trio.create([frozen, follower]), trio.create([healthy, follower])
+        relay.damages.append(lambda reply: reply[:50])
+        trio.write(frozen, stuck, MARK.ljust(4 * MIB), acks=1)
+        eventually(lambda: not relay.damages)
+        assert trio.write(healthy, other, bytes(4 * MIB), timeout_ms=15_000) == 0
+        assert trio.write(frozen, stuck, b"after the reply was fetched again") == 1
