@@ -153,6 +153,22 @@ impl Command {
         )
     }
 
+    /// Whether it stands for an admin request, and not for a broker's own business.
+    pub fn is_from_client(&self) -> bool {
+        use Command::*;
+        matches!(
+            self,
+            UnregisterBroker(_)
+                | CreateTopics { .. }
+                | DeleteTopics(_)
+                | CreatePartitions { .. }
+                | AlterTopicConfigs { .. }
+                | AlterBrokerConfigs { .. }
+                | ElectLeaders { .. }
+                | Reassign { .. }
+        )
+    }
+
     /// Whether an outcome has the shape that those who sent this command count on.
     pub fn is_answered_by(&self, outcome: &Outcome) -> bool {
         let has_topics = |count| matches!(outcome, Outcome::Topics(results) if results.len() == count);

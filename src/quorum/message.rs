@@ -152,6 +152,10 @@ impl Request {
         }
     }
 
+    pub(super) fn is_from_client(&self) -> bool {
+        matches!(self, Self::Change(command) if command.is_from_client())
+    }
+
     pub(super) fn is_answered_by(&self, outcome: &Outcome) -> bool {
         match self {
             Self::Change(command) => command.is_answered_by(outcome),

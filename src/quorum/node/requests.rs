@@ -118,7 +118,14 @@ impl QuorumNode {
             sent.until = sent.until.min(now + ticks(LAST_WORDS_MS));
         }
         let unanswered: Vec<_> = self.requests.sent.extract_if(.., |_, sent| sent.until <= now).collect();
-        unanswered.into_iter().for_each(|(_, sent)| self.repeat_or_give_up(sent.pending));
+        for (_, Sent { pending, to, .. }) in unanswered {
+            // Most likely it went to a leader that was already dead. Apache's brokers also ask the successor.
+            if Some(to) != leader && pending.request.is_from_client() {
+                self.requests.unsent.push_back(pending);
+            } else {
+                self.repeat_or_give_up(pending);
+            }
+        }
 
         let Requests { unsent, decided, .. } = &mut self.requests;
         let (mut late, waiting): (VecDeque<_>, _) = unsent.drain(..).partition(|pending| pending.deadline <= now);

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use kafka_protocol::ResponseError::TopicAlreadyExists;
+
 use super::world::World;
 use crate::controller::Outcome;
 use crate::controller::tests::{create, topic};
@@ -57,8 +59,12 @@ fn run_with_faults(seed: u64) -> impl PartialEq + std::fmt::Debug {
     let image = world.node(0).image();
     for (token, name) in &names {
         if let Some(Ok(Outcome::Topics(results))) = world.answers.get(token) {
-            let answered = results[0].as_ref().ok().map(|topic| topic.id);
-            assert_eq!(image.topic(name).map(|topic| topic.id), answered, "{name}: {results:?}");
+            let stored = image.topic(name).map(|topic| topic.id);
+            match &results[0] {
+                Ok(topic) => assert_eq!(stored, Some(topic.id), "{name}"),
+                // A repeat has met what the first attempt did.
+                Err(error) => assert_eq!(stored.is_some(), error.kind == TopicAlreadyExists, "{name}: {error:?}"),
+            }
         }
     }
     (world.now_ms, image.to_records(), world.leaders.clone())

@@ -7,7 +7,7 @@ use kafka_protocol::ResponseError;
 
 use self::world::World;
 use crate::controller::tests::{create, topic};
-use crate::controller::{Command, NewTopic};
+use crate::controller::{Command, NewTopic, Outcome};
 use crate::quorum::*;
 use crate::types::NodeId;
 
@@ -66,6 +66,21 @@ fn a_killed_node_is_fenced_within_half_a_second_even_if_it_led_the_quorum() {
         world.crash(doomed, true);
         let took_ms = world.run_until(|world| world.is_fenced((doomed + 1) % 3, doomed));
         assert!(took_ms <= 500, "seed {seed}: {took_ms} ms");
+    }
+}
+
+#[test]
+fn a_command_that_went_to_a_dead_or_frozen_leader_is_put_to_its_successor() {
+    for is_frozen in [false, true] {
+        let mut world = World::formed(1, 0, &[]);
+        let (doomed, asked) = (world.leader().unwrap(), follower(&world));
+        if is_frozen {
+            world.machines[doomed].is_frozen = true;
+        } else {
+            world.crash(doomed, true);
+        }
+        let outcome = world.call(asked, create(topic("t", 1)));
+        assert!(matches!(&outcome, Ok(Outcome::Topics(results)) if results[0].is_ok()), "{outcome:?}");
     }
 }
 
