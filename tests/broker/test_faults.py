@@ -80,7 +80,7 @@ def audit_writes(trio, topic, writers, reader):
             told = writer.acknowledged[partition]
             findings += audit_order([n for _, n in own], [n for _, n in told], writer.sent)
             # librdkafka gives no offset for a batch whose success it infers from a later one's.
-            findings += audit_places(own, [pair for pair in told if pair[0] >= 0])
+            findings += audit_places(own, [(at, n) for at, n in told if at is not None and at >= 0])
     return findings
 
 
