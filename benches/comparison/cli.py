@@ -19,10 +19,10 @@ from comparison.suites import SUITES
 
 DESCRIPTION = """\
 Measures Ringway beside Apache Kafka, and prints Markdown tables and the targets met or missed.
-It takes about 20 minutes and wants a quiet machine. Progress goes to standard error.
+It takes about an hour and wants a quiet machine. Progress goes to standard error.
 It exits 1 if a measurement failed, but not for a missed target."""
 FULL_ROUNDS, QUICK_ROUNDS = 3, 1
-FULL_WARM_UP_S, QUICK_WARM_UP_S = 150, 50
+FULL_WARM_UP_S, QUICK_WARM_UP_S = 330, 50
 
 
 def parse_options() -> argparse.Namespace:
@@ -35,7 +35,7 @@ def parse_options() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--quick", action="store_true", help="one short round, pinned only: about 5 minutes")
+    add("--quick", action="store_true", help="one short round, pinned only: about 10 minutes")
     add("--rounds", type=int, metavar="N", help=f"measurements of each figure ({FULL_ROUNDS})")
     add("--only", nargs="+", choices=names, metavar="NAME", help="these suites or workloads")
     add("--broker", choices=[RINGWAY, APACHE], help="measure one side alone")

@@ -47,6 +47,8 @@ class Target:
     bound: float
     # Otherwise the bound holds for each of the suite's workloads.
     geometric_mean: bool = False
+    # The bound is then on the ratio to Ringway's own median of this figure.
+    relative_to: Figure | None = None
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,5 @@ class Suite:
     # False where Ringway is judged against itself.
     includes_apache: bool = True
     is_repeated: bool = True
+    # More than one where samples are cheap and scatter widely.
+    samples_per_round: int = 1

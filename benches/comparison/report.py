@@ -63,8 +63,7 @@ def _judge(target: Target, suite: Suite, placement: Placement, results: Results)
     figure, is_floor, values = target.figure, target.side == "at least", {}
     for workload in suite.workloads:
         row = Row(placement, workload, figure)
-        value = results.ratio(row) if figure.compared else results.median(row, RINGWAY)
-        if value is None:
+        if (value := _judged_value(target, row, results)) is None:
             return []
         values[workload] = value
 
@@ -76,7 +75,17 @@ def _judge(target: Target, suite: Suite, placement: Placement, results: Results)
     met = measured >= target.bound if is_floor else measured <= target.bound
     bound = f"{target.side} {target.bound:g}"
     unit = " times Apache's" if figure.compared else ""
+    if target.relative_to:
+        unit = f' times "{target.relative_to.title}"'
     return [figure.title, bound + unit, number(measured) + where, "met" if met else "**missed**"]
+
+
+def _judged_value(target: Target, row: Row, results: Results) -> float | None:
+    own = results.median(row, RINGWAY)
+    if target.relative_to:
+        base = results.median(row._replace(figure=target.relative_to), RINGWAY)
+        return own / base if own is not None and base else None
+    return results.ratio(row) if row.figure.compared else own
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:

@@ -19,7 +19,7 @@ from comparison.model import WARM_UP, Sample, Scale, Suite
 from comparison.results import Results, geometric_mean, number
 
 # Apache is warm after this many passes in a row that fail to beat its best by this share.
-WARM_PASSES = 2
+WARM_PASSES = 3
 WARM_GAIN = 0.03
 RESERVE_MARGIN_MIB = 128
 
@@ -83,7 +83,7 @@ class Schedule:
             for (suite, name), kind in itertools.product(workloads, kinds):
                 is_due = suite.is_repeated or round_index == 0
                 if is_due and (suite.includes_apache or kind == RINGWAY):
-                    yield suite, name, kind
+                    yield from itertools.repeat((suite, name, kind), suite.samples_per_round)
 
     def _broker(
         self, kind: str, settings: Mapping[str, object], placement: Placement, nodes: int

@@ -31,8 +31,7 @@ SPIN = "import sys, time\nend = time.time() + float(sys.argv[1])\nwhile time.tim
 
 STALL = Figure("The Java producer's longest wait, ms")
 RECOVERY = Figure("Until each partition takes a write from a client that retries at once, ms")
-STALL_WITH_ONE = Figure(f"{STALL.title}, with one partition", compared=False)
-STALL_GROWTH = Figure(f"That wait, {MANY_PARTITIONS:,} partitions / one", compared=False)
+STALL_WITH_ONE = Figure("The same with one partition, ms", compared=False)
 SATURATED_FOR = Figure("Saturated for, s", compared=False)
 FALSE_FAILOVERS = Figure("Changes of a partition's leader or of the quorum's", compared=False)
 
@@ -108,7 +107,7 @@ def many_partitions(broker: Broker, scale: Scale) -> Sample:
     broker.flood("write-each", "--create", "--topic", "many", "--partitions", MANY_PARTITIONS)
     broker.settle()
     sample = kill_under_load(broker, choose_victim(broker, True), "many", MANY_PARTITIONS)
-    return {STALL_WITH_ONE: with_one_ms, **sample, STALL_GROWTH: sample[STALL] / with_one_ms}
+    return {STALL: sample[STALL], STALL_WITH_ONE: with_one_ms, RECOVERY: sample[RECOVERY]}
 
 
 def saturation(broker: Broker, scale: Scale) -> Sample:
@@ -146,10 +145,12 @@ MANY = Suite(
     name="failover",
     title=f"Write stall after kill -9, with {MANY_PARTITIONS:,} partitions",
     workloads={"many-leaders": many_partitions},
-    targets=[Target(STALL_GROWTH, "at most", 2)],
+    targets=[Target(STALL, "at most", 2, relative_to=STALL_WITH_ONE)],
     warm_up_cost=None,
     nodes=NODES,
     includes_apache=False,
+    # The producer's wait is mostly a whole number of its own pauses between retries.
+    samples_per_round=3,
 )
 SATURATION = Suite(
     name="saturation",
