@@ -104,16 +104,18 @@ pub fn is_passing(error: ResponseError) -> bool {
 
 impl FetchPosition {
     /// The leader's side of the comparison. Its epochs include the current one.
-    pub fn standing(&self, leader: LocalLog<'_>) -> Standing {
+    pub fn standing(&self, leader: LocalLog<'_>) -> Result<Standing, ResponseError> {
         if self.offset < leader.start_offset {
-            return Standing::BeforeStart;
+            return Ok(Standing::BeforeStart);
         }
         let shared = self.last_epoch.and_then(|last| Some((last, leader.epochs.end_of(last, leader.end_offset)?)));
         match shared {
-            Some((last, (epoch, end))) if epoch < last || end < self.offset => Standing::Diverges(epoch, end),
+            Some((last, (epoch, end))) if epoch < last || end < self.offset => Ok(Standing::Diverges(epoch, end)),
+            _ if self.offset <= leader.end_offset => Ok(Standing::Matches),
+            // We are still writing what both copied from the last leader, and this error has it try again.
+            Some(_) => Err(ResponseError::UnknownLeaderEpoch),
             // An empty log that starts past our end has nothing to compare, and starts again where we do.
-            _ if self.offset > leader.end_offset => Standing::Diverges(self.leader_epoch, leader.start_offset),
-            _ => Standing::Matches,
+            None => Ok(Standing::Diverges(self.leader_epoch, leader.start_offset)),
         }
     }
 }
@@ -220,7 +222,7 @@ mod tests {
                 high_watermark: log.end_offset,
                 start_offset: log.start_offset,
                 diverging_epoch: match asked.standing(log) {
-                    Standing::Diverges(epoch, end) => Some((epoch, end)),
+                    Ok(Standing::Diverges(epoch, end)) => Some((epoch, end)),
                     _ => None,
                 },
                 first_offset: None,
@@ -267,6 +269,15 @@ mod tests {
         assert_eq!(TestLog::new(0, &[1, 1]).reconcile(&leader), TestLog::new(10, &[]));
         assert_eq!(TestLog::new(50, &[]).reconcile(&leader), TestLog::new(10, &[]));
         assert_eq!(TestLog::new(50, &[2]).reconcile(&leader), TestLog::new(10, &[]));
+    }
+
+    #[test]
+    fn a_follower_that_wrote_a_record_before_its_new_leader_did_keeps_its_log() {
+        let log = TestLog::new(0, &[1, 1, 1]);
+        let asked = log.with(false, |log| Follower::new(NodeId(1), EPOCH).position(log));
+        let standing = |end| log.with(true, |log| asked.standing(LocalLog { end_offset: Offset(end), ..log }));
+        assert!(standing(2).is_err_and(is_passing));
+        assert_eq!(standing(3), Ok(Standing::Matches));
     }
 
     #[test]

@@ -81,7 +81,7 @@ impl Partition {
         let leader_epoch = self.leader_epoch.get();
         let position = FetchPosition { leader_epoch, offset, last_epoch: last_fetched_epoch, start_offset };
         let fetch = FollowerFetch { replica: replica.node, broker_epoch: replica.broker_epoch, offset, start_offset };
-        Ok((self.log.with_local(|log| position.standing(log)), fetch))
+        Ok((self.log.with_local(|log| position.standing(log))?, fetch))
     }
 
     async fn supply(

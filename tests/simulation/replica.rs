@@ -250,7 +250,7 @@ impl Replica {
         if !leader.has_follower(replica) {
             return Err(UnknownLeaderEpoch);
         }
-        if standing == Standing::Matches {
+        if standing? == Standing::Matches {
             let brokers = SeenBrokers::at_fetch(context);
             let FetchPosition { offset, start_offset, .. } = position;
             let fetch = FollowerFetch { replica, broker_epoch: brokers.epoch(broker_epoch), offset, start_offset };
@@ -273,17 +273,19 @@ impl Replica {
     fn release_fetches(&mut self, context: &mut Context, is_time_up: bool) {
         let log = &self.log;
         let is_due = |_: &Party, (_, position): &mut (Ticket, FetchPosition)| {
-            is_time_up || index(position.offset) != log.written || position.standing(log.local()) != Standing::Matches
+            is_time_up
+                || index(position.offset) != log.written
+                || position.standing(log.local()) != Ok(Standing::Matches)
         };
         for (party, (ticket, position)) in self.parked.extract_if(.., is_due).collect::<Vec<_>>() {
-            let answer = self.leader(position.leader_epoch).map(drop).map(|()| self.supply(position));
+            let answer = self.leader(position.leader_epoch).map(drop).and_then(|()| self.supply(position));
             self.send(context, party, Call::Fetched(ticket.id, answer));
         }
     }
 
-    fn supply(&self, position: FetchPosition) -> (FetchReply, Vec<Entry>) {
+    fn supply(&self, position: FetchPosition) -> Result<(FetchReply, Vec<Entry>), ResponseError> {
         let Log { entries, written, high_watermark, .. } = &self.log;
-        let (diverging_epoch, entries) = match position.standing(self.log.local()) {
+        let (diverging_epoch, entries) = match position.standing(self.log.local())? {
             Standing::Matches => (None, &entries[index(position.offset)..*written]),
             Standing::Diverges(epoch, end_offset) => (Some((epoch, end_offset)), &[][..]),
             Standing::BeforeStart => unreachable!("these logs keep their start"),
@@ -291,7 +293,7 @@ impl Replica {
         let first_offset = entries.first().map(|entry| entry.header.base_offset());
         let high_watermark = offset(*high_watermark);
         let reply = FetchReply { high_watermark, start_offset: Offset(0), diverging_epoch, first_offset };
-        (reply, entries[..entries.len().min(FETCH_BATCHES_MAX)].to_vec())
+        Ok((reply, entries[..entries.len().min(FETCH_BATCHES_MAX)].to_vec()))
     }
 
     fn copy(&mut self, context: &mut Context, id: u64, answer: Result<(FetchReply, Vec<Entry>), ResponseError>) {
