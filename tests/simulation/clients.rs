@@ -52,15 +52,18 @@ struct Session {
     /// The open transaction's number, and the partitions that it has yet to write to.
     open: Option<(usize, Vec<usize>)>,
     is_added: bool,
+    /// Whether a write of this epoch was given up, and may still arrive.
+    has_stray: bool,
 }
 
 impl Clients {
     pub fn new(random: &mut fastrand::Rng) -> Self {
         let idempotent = (0..DATA_PARTITIONS).map(|partition| Kind::Idempotent { partition, count: 0 });
         let transactional = [("older", Protocol::V1), ("newer", Protocol::V2)].map(|(id, protocol)| {
-            let (producer, sequences, open, is_added) = Default::default();
+            let (producer, sequences, open, is_added, has_stray) = Default::default();
             let stays = random.bool();
-            Kind::Transactional(Session { id: id.into(), protocol, stays, producer, sequences, open, is_added })
+            let id = id.into();
+            Kind::Transactional(Session { id, protocol, stays, producer, sequences, open, is_added, has_stray })
         });
         let client = |kind| Client { kind, pending: BTreeMap::new(), idle_until_ms: 0, is_done: false };
         let producers = idempotent.chain(transactional).map(client).collect();
@@ -165,9 +168,11 @@ impl Session {
         let coordinate = |request| (STATE_PARTITION, Call::Coordinate(ticket, request));
         let is_undecided =
             self.open.as_ref().is_some_and(|(number, _)| ledger.transactions[*number].fate == Fate::Open);
-        // Only a new epoch fences the write that was given up. In the newer protocol an abort brings one.
-        if is_impatient && !(protocol == Protocol::V2 && is_undecided) {
-            (self.producer, self.open) = (None, None);
+        // Only a new epoch fences the write that was given up. In the newer protocol the abort brings one, and in the
+        // older the client asks for it after the abort.
+        self.has_stray |= is_impatient && protocol == Protocol::V1;
+        if (is_impatient && !is_undecided) || (self.has_stray && self.open.is_none()) {
+            (self.producer, self.open, self.has_stray) = (None, None, false);
         }
         let Some(producer) = self.producer else {
             return coordinate(Request::Init { id, timeout_ms: TRANSACTION_TIMEOUT_MS, held: None });
