@@ -10,6 +10,7 @@ use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use super::Context;
 use super::fetch::READ_COMMITTED;
 use crate::log::Reader;
+use crate::runtime;
 use crate::shard::Lookup;
 use crate::types::LeaderEpoch;
 
@@ -22,18 +23,23 @@ const DEBUGGER: i32 = -2;
 
 pub async fn handle(context: &Context, request: ListOffsetsRequest) -> ListOffsetsResponse {
     // Each name gets a number, because it may be long and have many partitions.
-    let mut numbers = HashMap::new();
-    let numbered = request.topics.iter().enumerate().map(|(place, it)| (*numbers.entry(&it.name).or_insert(place), it));
-    let numbered: Vec<_> = numbered.collect();
+    let (mut numbers, mut numbered) = (HashMap::with_capacity(request.topics.len()), Vec::new());
+    for (place, topic) in request.topics.iter().enumerate() {
+        numbered.push((*numbers.entry(&topic.name).or_insert(place), topic));
+        runtime::yield_at_step(place).await;
+    }
     let asked = || numbered.iter().flat_map(|&(number, it)| it.partitions.iter().map(move |asked| (number, it, asked)));
-    let mut mentions = HashMap::<_, usize>::new();
-    asked().for_each(|(number, _, asked)| *mentions.entry((number, asked.partition_index)).or_default() += 1);
+    let mut mentions = HashMap::<_, usize>::with_capacity(request.topics.iter().map(|it| it.partitions.len()).sum());
+    for (step, (number, _, asked)) in asked().enumerate() {
+        *mentions.entry((number, asked.partition_index)).or_default() += 1;
+        runtime::yield_at_step(step).await;
+    }
 
     let reader = match (request.replica_id.0, request.isolation_level) {
- (CONSUMER, READ_COMMITTED) => Reader::Committed,
- (CONSUMER, _) => Reader::Consumer,
- _ => Reader::Follower,
- };
+        (CONSUMER, READ_COMMITTED) => Reader::Committed,
+        (CONSUMER, _) => Reader::Consumer,
+        _ => Reader::Follower,
+    };
     let view = context.shard.view();
     let questions = asked().map(|(number, topic, asked)| {
         if mentions[&(number, asked.partition_index)] > 1 {

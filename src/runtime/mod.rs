@@ -18,6 +18,6 @@ pub use budget::{Budget, Permit};
 pub use executor::{Alarm, ShardThread, StartError, Task, now, run_now, sleep, spawn, timeout};
 pub use notify::{Notify, Turn, Turns};
 pub use pool::Pool;
-pub use slices::yield_if_needed;
+pub use slices::{yield_at_step, yield_if_needed};
 pub use socket::Socket;
 pub use throttle::LogThrottle;

@@ -15,6 +15,7 @@ use super::{Notify, timeout};
 
 /// How long a task may run before it lets the others, and the ring, have a turn.
 const SLICE: Duration = Duration::from_micros(300);
+const STEPS_PER_LOOK: usize = 256;
 /// A burst of completions can preempt as well. These bound the sleep that may follow.
 const BUSY_TICK: Duration = Duration::from_millis(5);
 const IDLE_TICK: Duration = Duration::from_millis(250);
@@ -59,6 +60,13 @@ pub async fn yield_if_needed() {
         slices.round_wanted.wake_all();
         slices.round_over.until(|| slices.round.get() != round).await;
         begin_slice();
+    }
+}
+
+/// As [`yield_if_needed`], for steps that cost less than a look at the clock. `step` counts them.
+pub async fn yield_at_step(step: usize) {
+    if step % STEPS_PER_LOOK == STEPS_PER_LOOK - 1 {
+        yield_if_needed().await;
     }
 }
 

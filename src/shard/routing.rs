@@ -75,6 +75,7 @@ impl Shard {
             if let Ok((owner, question)) = question {
                 by_shard.push(owner.shard, (place, owner.partition, question));
             }
+            runtime::yield_at_step(place).await;
         }
         let ask = |(target, questions): (_, Vec<_>)| {
             self.on(target, move |shard| async move {

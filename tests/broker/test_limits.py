@@ -107,6 +107,22 @@ def test_lanes_of_one_request_lose_and_reorder_nothing(start, io_mode):
             assert [int(request) for by, request in sent if by == producer] == list(range(40))
 
 
+@pytest.mark.parametrize("api", ["Fetch", "ListOffsets"])
+def test_a_very_wide_request_lets_others_on_its_shard_be_answered(start, api):
+    broker = start({"ringway.shards": 1, "ringway.memory.bytes": 1024 * MIB}, {"data": 2048 * MIB})
+    wide, other, indexes = broker.connect(), broker.connect(), range(1, 120_000)
+    topic = other.create_topic()
+    if api == "Fetch":
+        wide.send(api, 4, **fetch_fields(topic, indexes))
+    else:
+        wanted = [{"partition_index": index, "timestamp": -1} for index in indexes]
+        wide.send(api, 1, replica_id=-1, topics=[{"name": topic.name, "partitions": wanted}])
+    answered = 0
+    while not select.select([wide.socket], [], [], 0)[0]:
+        answered += is_served(other)
+    assert answered >= 5
+
+
 def test_a_connection_beyond_max_connections_waits_for_a_place(start):
     broker = start({"max.connections": 2})
     first, second, third = (broker.connect() for _ in range(3))

@@ -8,6 +8,7 @@ use crate::api::hints;
 use crate::config::Listener;
 use crate::log::Piece;
 use crate::metadata::{Broker, Endpoint};
+use crate::runtime;
 use crate::shard::{Detour, Fetched, View};
 use crate::types::{LeaderEpoch, NodeId};
 
@@ -35,7 +36,7 @@ impl Reply {
     }
 
     /// Gives the frame without its records, and the records with the positions at which they belong.
-    pub fn encode(mut self, view: &View, listener: &Listener) -> (BytesMut, Vec<(usize, Piece)>) {
+    pub async fn encode(mut self, view: &View, listener: &Listener) -> (BytesMut, Vec<(usize, Piece)>) {
         let envelope = BytesMut::with_capacity(USUAL_FIELDS_BYTES * (self.partitions.len() + 1));
         let mut writer = Writer { version: self.version, envelope, records: Vec::new() };
         writer.envelope.put_i32(0);
@@ -47,7 +48,7 @@ impl Reply {
             writer.envelope.put_i16(self.error.map_or(0, |error| error.code()));
             writer.envelope.put_i32(self.session_id);
         }
-        let mut leaders = Vec::new();
+        let (mut leaders, mut step) = (Vec::new(), 0);
         let same_topic = |((left, _), _): &(PartitionKey, _), ((right, _), _): &(PartitionKey, _)| left == right;
         writer.length(Some(self.partitions.chunk_by(same_topic).count()));
         for partitions in self.partitions.chunk_by_mut(same_topic) {
@@ -59,6 +60,8 @@ impl Reply {
                 let hint = is_hinted.then(|| hints::leader_of(topic.find(view).ok()?, *index)).flatten();
                 leaders.extend(hint.and_then(|(leader, _)| leader));
                 writer.partition(*index, result, hint, self.is_read_committed);
+                step += 1;
+                runtime::yield_at_step(step).await;
             }
             writer.no_tags();
         }
@@ -281,7 +284,8 @@ mod tests {
     fn assert_same_bytes(ours: Reply, theirs: &FetchResponse) {
         let (version, mut expected) = (ours.version, BytesMut::new());
         encode_response(&mut expected, ours.correlation_id, version, theirs).unwrap();
-        let (envelope, records) = ours.encode(&View::default(), &BrokerConfig::default().listeners[0]);
+        let (envelope, records) =
+            futures_lite::future::block_on(ours.encode(&View::default(), &BrokerConfig::default().listeners[0]));
         let mut frame = envelope.to_vec();
         for (position, piece) in records.into_iter().rev() {
             let Piece::Memory(bytes) = piece else { panic!("no case has a file") };

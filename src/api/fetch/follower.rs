@@ -81,8 +81,8 @@ impl FollowerSession {
     }
 
     /// Takes in the positions of `request`. Those of partitions that this node lacks are refused in `reply`.
-    pub fn update(&mut self, shard: &Shard, request: FetchRequest, uses_topic_ids: bool, reply: &mut Reply) {
-        let view = shard.view();
+    pub async fn update(&mut self, shard: &Shard, request: FetchRequest, uses_topic_ids: bool, reply: &mut Reply) {
+        let (view, mut step) = (shard.view(), 0);
         for topic in &request.forgotten_topics_data {
             if let Ok(placed) = TopicKey::new(uses_topic_ids, &topic.topic, topic.topic_id).find(&view) {
                 for &index in &topic.partitions {
@@ -103,6 +103,8 @@ impl FollowerSession {
                     }
                     Err(error) => reply.partitions.push(((key.clone(), asked.partition), Err(error))),
                 }
+                step += 1;
+                runtime::yield_at_step(step).await;
             }
         }
     }

@@ -60,7 +60,7 @@ pub async fn answer(
     if let Some(sender) = follower::sender_of(&request) {
         match FollowerSession::take(&mut sessions.follower, &request, sender, limits.min_bytes) {
             Ok(mut session) => {
-                session.update(context.shard, request, uses_topic_ids, &mut reply);
+                session.update(context.shard, request, uses_topic_ids, &mut reply).await;
                 // What waits is the session, which is counted by itself.
                 drop(permit);
                 sessions.follower = session.answer(context.shard, limits, is_hurried, &mut reply).await;
@@ -71,17 +71,17 @@ pub async fn answer(
         let is_near = node.config.replication.is_rack_aware && !request.rack_id.is_empty();
         let rack = is_near.then(|| request.rack_id.as_str().into());
         let consumer = Consumer { reads_followers: head.version >= FOLLOWERS_ANSWER_SINCE, is_read_committed, rack };
-        match sessions.take(request, uses_topic_ids, node.session_room()) {
+        match sessions.take(request, uses_topic_ids, node.session_room()).await {
             Ok(mut session) => {
                 let fetched = fetch(context.shard, &consumer, &session, limits, permit.as_ref()).await;
                 reply.session_id = session.id();
-                reply.partitions = session.select(fetched);
+                reply.partitions = session.select(fetched).await;
                 sessions.put_back(session);
             }
             Err(error) => reply.error = Some(error),
         }
     }
-    let (envelope, records) = reply.encode(&context.shard.view(), context.listener);
+    let (envelope, records) = reply.encode(&context.shard.view(), context.listener).await;
     output.splice(envelope, records);
     Ok(())
 }
@@ -144,6 +144,7 @@ async fn read(
                 ResponseError::NotLeaderOrFollower
             }
         }));
+        runtime::yield_at_step(results.len()).await;
     }
     drop(view);
     let ask = |(owner, reads)| {

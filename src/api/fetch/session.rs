@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use super::at_least_zero;
 use super::follower::FollowerSession;
-use crate::runtime::Permit;
+use crate::runtime::{self, Permit};
 use crate::shard::{Fetched, Placed, Position, SessionRoom, View};
 use crate::types::{LeaderEpoch, Offset};
 
@@ -99,7 +99,7 @@ pub struct FetchSessions {
 
 impl FetchSessions {
     /// Gives the session that `request` continues or starts, brought up to date.
-    pub fn take(
+    pub async fn take(
         &mut self,
         request: FetchRequest,
         uses_topic_ids: bool,
@@ -116,7 +116,7 @@ impl FetchSessions {
             self.sessions[place].check_next(request.session_epoch, uses_topic_ids)?;
             Session { is_incremental: true, ..self.sessions.remove(place).expect("it was just found") }
         };
-        session.update(request);
+        session.update(request).await;
         session.renew(room)?;
         Ok(session)
     }
@@ -146,12 +146,12 @@ impl Session {
     }
 
     /// Picks, from one result for each position, those that the client does not know yet.
-    pub fn select(
+    pub async fn select(
         &mut self,
         results: Vec<Result<Fetched, ResponseError>>,
     ) -> Vec<(PartitionKey, Result<Fetched, ResponseError>)> {
         let mut selected = Vec::new();
-        for ((key, entry), result) in self.entries.iter_mut().zip(results) {
+        for (step, ((key, entry), result)) in self.entries.iter_mut().zip(results).enumerate() {
             let fetched = result.as_ref().ok();
             let offsets = fetched.map(Fetched::offsets);
             entry.was_served = fetched.is_some_and(|fetched| fetched.records.size_bytes() > 0);
@@ -159,6 +159,7 @@ impl Session {
             if std::mem::replace(&mut entry.reported, offsets) != offsets || entry.was_served || !is_plain {
                 selected.push((key.clone(), result));
             }
+            runtime::yield_at_step(step).await;
         }
         // Those that were served go last, so that `max_bytes` starves nobody.
         if self.is_incremental && !self.entries.values().is_sorted_by_key(|entry| entry.was_served) {
@@ -177,22 +178,29 @@ impl Session {
         Ok(())
     }
 
-    fn update(&mut self, request: FetchRequest) {
+    async fn update(&mut self, request: FetchRequest) {
         let uses_topic_ids = self.uses_topic_ids;
         let key = |name: &str, id| TopicKey::new(uses_topic_ids, name, id);
+        let mut step = 0;
         for topic in &request.topics {
             let topic_key = key(&topic.topic, topic.topic_id);
             for partition in &topic.partitions {
                 let position = position_of(partition);
                 let entry = self.entries.entry((topic_key.clone(), partition.partition));
                 entry.or_insert(Entry { position, reported: None, was_served: false }).position = position;
+                step += 1;
+                runtime::yield_at_step(step).await;
             }
         }
         if self.is_incremental && !request.forgotten_topics_data.is_empty() {
             let mut forgotten = std::collections::HashSet::new();
             for topic in &request.forgotten_topics_data {
                 let topic_key = key(&topic.topic, topic.topic_id);
-                forgotten.extend(topic.partitions.iter().map(|index| (topic_key.clone(), *index)));
+                for index in &topic.partitions {
+                    forgotten.insert((topic_key.clone(), *index));
+                    step += 1;
+                    runtime::yield_at_step(step).await;
+                }
             }
             self.entries.retain(|key, _| !forgotten.contains(key));
         }
