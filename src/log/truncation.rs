@@ -116,11 +116,17 @@ pub(super) fn empty(dir: &PartitionDir) -> io::Result<()> {
 fn remove_after(directory: &Directory, listing: &Listing, kept: Option<(Offset, Offset)>) -> io::Result<()> {
     let (base_offset, end_offset) = kept.unzip();
     let snapshots = listing.snapshots.iter().filter(|offset| Some(**offset) > end_offset);
-    let marks = listing.cleaned.iter().filter(|offset| Some(**offset) > base_offset);
+    let mut marks: Vec<_> = listing.cleaned.iter().filter(|offset| Some(**offset) > base_offset).collect();
+    // What stays is still compacted, and recovery goes by the mark to forget the aborts whose markers may be gone.
+    let lowered = base_offset.and_then(|base_offset| Some((*marks.pop()?, base_offset)));
+    if let Some((mark, base_offset)) = lowered {
+        directory.rename(&FileKind::Cleaned.name(mark), &FileKind::Cleaned.name(base_offset))?;
+    }
+    let marks = marks.into_iter();
     let names = snapshots.map(|it| FileKind::Snapshot.name(*it)).chain(marks.map(|it| FileKind::Cleaned.name(*it)));
     let names: Vec<_> = names.collect();
     let indexed: Vec<_> = listing.indexed.iter().filter(|offset| Some(**offset) >= base_offset).collect();
-    if !names.is_empty() || !indexed.is_empty() {
+    if lowered.is_some() || !names.is_empty() || !indexed.is_empty() {
         names.iter().try_for_each(|name| directory.remove(name).map(drop))?;
         indexed.into_iter().try_for_each(|offset| remove_indexes(directory, *offset))?;
         directory.sync()?;

@@ -24,6 +24,16 @@ fn a_truncated_log_is_as_if_the_rest_had_never_been_written() {
 }
 
 #[test]
+fn a_cut_lowers_the_cleaned_mark_to_the_segment_that_becomes_active() {
+    for (offset, cleaned) in [(20, 16), (12, 8), (2, 0)] {
+        let log = TestLog::with_segments(IoMode::PageCache, 3);
+        crate::log::cleaner::store_cleaned_offset(&log.dir, Offset(16)).unwrap();
+        truncate(&log, Offset(offset));
+        assert_eq!(log.recover().cleaned_offset, Offset(cleaned));
+    }
+}
+
+#[test]
 fn an_emptied_log_keeps_no_trace_of_its_producers() {
     let log = TestLog::with_segments(IoMode::PageCache, 3);
     truncation::empty(&log.dir).unwrap();
