@@ -38,6 +38,8 @@ pub struct Stream {
     members: RefCell<FxHashMap<PartitionId, Member>>,
     /// In order, so that a topic's partitions go together.
     due: RefCell<BTreeSet<PartitionId>>,
+    /// The first that the last request had no room for. The next begins there, or busy ones could starve it.
+    resume_at: Cell<Option<PartitionId>>,
     /// Those that fall due at some time, on the monotonic clock.
     delayed: RefCell<BTreeSet<(u64, PartitionId)>>,
     /// Those whose records from the last reply are still being written.
@@ -55,8 +57,9 @@ struct Member {
 
 impl Stream {
     pub(super) fn start(shard: &'static Shard, leader: NodeId, link_host: ShardId) -> Rc<Self> {
-        let (members, due, delayed, writing, is_closed, changed) = Default::default();
-        let stream = Rc::new(Self { shard, leader, link_host, members, due, delayed, writing, is_closed, changed });
+        let (members, due, resume_at, delayed, writing, is_closed, changed) = Default::default();
+        let stream =
+            Rc::new(Self { shard, leader, link_host, members, due, resume_at, delayed, writing, is_closed, changed });
         let this = stream.clone();
         runtime::run_now(async move {
             // The change of metadata that is being applied may bring more partitions.
@@ -152,8 +155,9 @@ impl Stream {
         while delayed.first().is_some_and(|(due_ms, _)| *due_ms <= now_ms) {
             due.extend(delayed.pop_first().map(|(_, id)| id));
         }
-        let mut asks = Vec::with_capacity(due.len().min(ASKS_MAX));
-        while let Some(id) = (asks.len() < ASKS_MAX).then(|| due.pop_first()).flatten() {
+        let turn = take_turn(&mut due, &self.resume_at);
+        let mut asks = Vec::with_capacity(turn.len());
+        for id in turn {
             let Some(Member { partition, asked, .. }) = members.get_mut(&id) else { continue };
             // One that is busy falls due again when it is done.
             let Some(position) = partition.position() else { continue };
@@ -198,5 +202,29 @@ impl Stream {
 
     fn backoff_max_ms(&self) -> u64 {
         self.shard.node.config.replication.fetch_backoff_ms
+    }
+}
+
+/// Takes as many of `due` as one request holds, going round from `resume_at`.
+fn take_turn(due: &mut BTreeSet<PartitionId>, resume_at: &Cell<Option<PartitionId>>) -> Vec<PartitionId> {
+    let mut later = resume_at.get().map(|id| due.split_off(&id)).unwrap_or_default();
+    let turn = std::iter::from_fn(|| later.pop_first().or_else(|| due.pop_first())).take(ASKS_MAX).collect();
+    resume_at.set(later.first().or(due.first()).copied());
+    due.append(&mut later);
+    turn
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::TopicId;
+
+    #[test]
+    fn partitions_that_are_always_due_starve_no_others() {
+        let topic = TopicId::random();
+        let all: BTreeSet<_> = (0..ASKS_MAX as i32 * 5 / 2).map(|index| PartitionId { topic, index }).collect();
+        let resume_at = Cell::default();
+        let asked: BTreeSet<_> = (0..3).flat_map(|_| take_turn(&mut all.clone(), &resume_at)).collect();
+        assert_eq!(asked, all);
     }
 }
