@@ -2,19 +2,20 @@
 //! and only then accept. Whatever can refuse the start without touching the disk comes first.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use super::BrokerError;
 use super::events::{Event, Events};
 use super::join::{Joined, join};
 use super::plan::{Machine, Plan};
 use crate::config::BrokerConfig;
+use crate::controller::{Command, Loss};
 use crate::log::folder::Folders;
 use crate::log::recovery::Recovered;
-use crate::log::startup::recover_all;
+use crate::log::startup::{Held, Losses, RecoveryError, recover_all};
 use crate::log::storage::{Limits, Storage};
 use crate::metadata::Image;
 use crate::network::{self, Census};
@@ -22,7 +23,7 @@ use crate::quorum::{Milestone, Quorum};
 use crate::runtime::lanes::{Doorbell, Lanes};
 use crate::runtime::{self, Budget, ShardThread};
 use crate::shard::{Memory, Node, Paces, Placement, Shard};
-use crate::types::{BrokerEpoch, PartitionId};
+use crate::types::{BrokerEpoch, NodeId, PartitionId};
 
 pub struct Running {
     pub node: &'static Node,
@@ -44,9 +45,11 @@ pub fn start(config: Arc<BrokerConfig>, events: &Events) -> Result<Option<Runnin
     announce(&plan, &folders);
 
     let image = quorum.image();
-    let recovered = recover(&config, &plan, &folders, &image)?;
+    let broker_epoch = broker_epoch.expect("a broker registers");
+    let report = |losses| report_losses(&quorum, &image, (config.node_id, broker_epoch), losses);
+    let recovered = recover(&config, &plan, &folders, &image, report)?;
     let (lanes, doorbells) = Lanes::new(threads.len(), config.queued_max_requests)?;
-    let node = share(&config, &plan, &folders, lanes, &quorum, broker_epoch.expect("a broker registers"))?;
+    let node = share(&config, &plan, &folders, lanes, &quorum, broker_epoch)?;
     let (partitions, stored) = (image.partition_count(), recovered.len());
     let stored_on = |id| {
         folders
@@ -89,14 +92,48 @@ fn recover(
     plan: &Plan,
     folders: &Folders,
     image: &Image,
+    report: impl FnOnce(Losses) -> Result<(), RecoveryError>,
 ) -> Result<BTreeMap<PartitionId, Recovered>, BrokerError> {
     let threads = (config.num_recovery_threads_per_data_dir * folders.data.len()).max(plan.shard_cpus.len());
-    let config_of = |name: &str, id: PartitionId| {
-        let is_held = image.partition(id).is_some_and(|partition| partition.replicas.contains(&config.node_id));
-        let topic = image.topic(name).filter(|topic| topic.id == id.topic && is_held);
-        topic.map(|topic| topic.config.clone())
+    let held = |name: &str, id: PartitionId| {
+        let topic = image.topic(name).filter(|topic| topic.id == id.topic)?;
+        let partition = topic.partition(id.index).filter(|partition| partition.replicas.contains(&config.node_id))?;
+        Some(Held { config: topic.config.clone(), is_replicated: partition.replicas.len() > 1 })
     };
-    Ok(recover_all(&folders.data, threads, runtime::now().wall_ms, config_of)?)
+    Ok(recover_all(&folders.data, threads, runtime::now().wall_ms, held, report)?)
+}
+
+/// Waits until the controller no longer takes these replicas for complete. The broker is still fenced meanwhile.
+fn report_losses(
+    quorum: &Quorum,
+    image: &Image,
+    (broker, broker_epoch): (NodeId, BrokerEpoch),
+    found: Losses,
+) -> Result<(), RecoveryError> {
+    let mut losses = Vec::new();
+    for (id, loss) in found {
+        let Some((topic, partition)) = image.topic_by_id(id.topic).zip(image.partition(id)) else { continue };
+        if !partition.replicas.contains(&broker) {
+            continue;
+        }
+        let (name, is_replicated) = (format!("{}-{}", topic.name, id.index), partition.replicas.len() > 1);
+        match (loss, is_replicated) {
+            (Loss::Disk, true) => warn!("the log of {name} is gone, and will be copied from another replica"),
+            (Loss::Disk, false) => {
+                error!("the log of {name} is gone, and there is no other replica: its offsets begin again at 0");
+            }
+            (Loss::Tail, _) => warn!("the log of {name} ends before records that had been synced"),
+        }
+        losses.extend(is_replicated.then_some((id, loss)));
+    }
+    if losses.is_empty() {
+        return Ok(());
+    }
+    let (sender, receiver) = mpsc::channel();
+    let command = Command::ReportLosses { broker, broker_epoch, losses };
+    quorum.handle().submit(command, Box::new(move |outcome| drop(sender.send(outcome))));
+    let outcome = receiver.recv().expect("a command is answered");
+    outcome.map(drop).map_err(|error| RecoveryError::Unreported(error.message.unwrap_or_default().into_owned()))
 }
 
 fn share(

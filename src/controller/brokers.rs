@@ -84,6 +84,26 @@ impl Controller<'_> {
         Ok(Outcome::Done)
     }
 
+    pub(super) fn note_losses(
+        &mut self,
+        id: NodeId,
+        epoch: BrokerEpoch,
+        losses: &[(PartitionId, Loss)],
+    ) -> Result<Outcome, ApiError> {
+        self.current_run(id, epoch)?;
+        let mut changes = Changes::new(&self.image);
+        for &(lost, loss) in losses {
+            let Some(topic) = self.image.topic_by_id(lost.topic).filter(|_| !changes.has(lost)) else { continue };
+            if let Some(partition) = topic.partition(lost.index) {
+                let mut draft = Draft::new(partition);
+                draft.withdraw(id, Some(loss));
+                changes.settle(topic, lost.index, draft, Election::IfNeeded);
+            }
+        }
+        self.emit_changes(changes);
+        Ok(Outcome::Done)
+    }
+
     /// Edits every partition that is affected, and elects leaders where that calls for it.
     fn revise(&mut self, is_affected: impl Fn(&Partition) -> bool, edit: impl Fn(&mut Draft)) {
         let mut changes = Changes::new(&self.image);

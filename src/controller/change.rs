@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxBuildHasher, FxHashSet};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::Controller;
@@ -28,8 +29,8 @@ pub(super) enum Election {
 }
 
 /// What a replica may have lost.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Loss {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Loss {
     /// The records that it had not synced.
     Tail,
     /// Everything.
@@ -125,7 +126,13 @@ impl Draft {
         self.finish_reassignment();
         self.forget_strangers();
         let former_leader = self.leader.filter(|leader| self.complete.contains(leader));
+        let was_leaderless = self.isr.is_empty();
         self.elect(may_be_unclean, active);
+        if was_leaderless {
+            // The new leader may be all that a move was waiting for, and no other change need follow.
+            self.finish_reassignment();
+            self.forget_strangers();
+        }
         if let (Some(former), None) = (former_leader, self.leader) {
             self.put_first_in_last_known(former);
         }

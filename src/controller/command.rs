@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BrokerEdit, Growth, IsrChange, Move, NewTopic, TopicEdit, TopicRef};
+use super::{BrokerEdit, Growth, IsrChange, Loss, Move, NewTopic, TopicEdit, TopicRef};
 use crate::config::Address;
 use crate::metadata::{Broker, Overrides, Partition, Topic};
 use crate::protocol::ApiError;
@@ -73,6 +73,12 @@ pub enum Command {
     Reassign {
         moves: ByTopic<Move>,
         may_change_factor: bool,
+    },
+    /// Reports the replicas in which a start found less than the last run had stored.
+    ReportLosses {
+        broker: NodeId,
+        broker_epoch: BrokerEpoch,
+        losses: Vec<(PartitionId, Loss)>,
     },
 }
 
@@ -149,6 +155,7 @@ impl Command {
                 | UnfenceBroker { .. }
                 | ShutDownBroker { .. }
                 | FailReplicas { .. }
+                | ReportLosses { .. }
                 | AllocateProducerIds
         )
     }
@@ -190,6 +197,7 @@ impl Command {
             | Self::FenceBroker { .. }
             | Self::ShutDownBroker { .. }
             | Self::FailReplicas { .. }
+            | Self::ReportLosses { .. }
             | Self::UnregisterBroker(_) => *outcome == Outcome::Done,
         }
     }

@@ -23,6 +23,7 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
+pub use change::Loss;
 pub use command::{ByTopic, Command, Outcome, QuorumMember, QuorumStatus, TopicResult, TopicSummary};
 pub use configs::{BrokerEdit, ConfigChange, ConfigEdit, TopicEdit};
 pub use isr::IsrChange;
@@ -79,6 +80,7 @@ impl<'a> Controller<'a> {
             Command::FailReplicas { broker, broker_epoch, partitions } => {
                 self.fail_replicas(broker, broker_epoch, &partitions)
             }
+            Command::ReportLosses { broker, broker_epoch, losses } => self.note_losses(broker, broker_epoch, &losses),
             Command::UnregisterBroker(broker) => self.unregister(broker),
             Command::ElectLeaders { is_unclean, partitions } => Ok(self.elect_leaders(is_unclean, partitions)),
             Command::Reassign { moves, may_change_factor } => Ok(self.reassign(moves, may_change_factor)),

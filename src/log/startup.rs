@@ -2,6 +2,7 @@
 //!
 //! - Deletions that a crash interrupted are finished.
 //! - A folder that the metadata does not know is set aside, never removed.
+//! - A log that holds less than its checkpoint says is reported before that evidence is overwritten.
 //! - On return, no checkpoint or clean-stop marker vouches for more than the logs hold, so appends may begin.
 
 use std::collections::BTreeMap;
@@ -17,7 +18,8 @@ use super::names;
 use super::partition_dir::{Listing, PartitionDir, set_aside};
 use super::recovery::{Recovered, Recovery};
 use crate::config::TopicConfig;
-use crate::types::PartitionId;
+use crate::controller::Loss;
+use crate::types::{Offset, PartitionId};
 
 /// Why the logs cannot be opened. Starting without one would hand out its offsets again.
 #[derive(Debug, thiserror::Error)]
@@ -30,7 +32,23 @@ pub enum RecoveryError {
         .1.display()
     )]
     Duplicate(PathBuf, PathBuf),
+    #[error(
+        "cannot tell the controller of the logs that have lost records: {0}\n  try: start again once a majority of the \
+         voters is up"
+    )]
+    Unreported(String),
 }
+
+/// What the metadata says of a partition that this node holds.
+#[derive(Clone, Default)]
+pub struct Held {
+    pub config: Arc<TopicConfig>,
+    /// Whether other nodes hold it too.
+    pub is_replicated: bool,
+}
+
+/// The logs that hold less than their checkpoints say.
+pub type Losses = BTreeMap<PartitionId, Loss>;
 
 /// A log folder and what it remembered.
 struct Opened<'a> {
@@ -42,13 +60,16 @@ struct Opened<'a> {
 
 /// Recovers the partitions in `folders`, on up to `threads` threads. It blocks.
 ///
-/// `config_of` is given a topic's name and a partition, and answers `None` unless this node holds that partition. The
+/// `held` is given a topic's name and a partition, and answers `None` unless this node holds that partition. The
 /// metadata behind it must be up to date. A partition that was never written has no folder, and so no result.
+///
+/// The losses given to `report` may include partitions that were deleted or moved away just before a crash.
 pub fn recover_all(
     folders: &[Arc<Folder>],
     threads: usize,
     now_wall_ms: i64,
-    config_of: impl Fn(&str, PartitionId) -> Option<Arc<TopicConfig>> + Sync,
+    held: impl Fn(&str, PartitionId) -> Option<Held> + Sync,
+    report: impl FnOnce(Losses) -> Result<(), RecoveryError>,
 ) -> Result<BTreeMap<PartitionId, Recovered>, RecoveryError> {
     let at = |folder: &Folder, source| RecoveryError::Io { path: folder.path.clone(), source };
     let opened = folders.iter().map(|folder| Opened::new(folder).map_err(|error| at(folder, error)));
@@ -61,7 +82,7 @@ pub fn recover_all(
     let work = || -> Result<Vec<Recovered>, RecoveryError> {
         let (mut done, mut buffer) = (Vec::new(), Vec::new());
         while let Some((opened, (_, name))) = jobs.get(next_job.fetch_add(1, Ordering::Relaxed)) {
-            done.extend(opened.recover_entry(name, now_wall_ms, &config_of, &mut buffer).map_err(|source| {
+            done.extend(opened.recover_entry(name, now_wall_ms, &held, &mut buffer).map_err(|source| {
                 next_job.store(jobs.len(), Ordering::Relaxed);
                 RecoveryError::Io { path: opened.folder.path.join(name), source }
             })?);
@@ -85,6 +106,7 @@ pub fn recover_all(
             }
         }
     }
+    report(opened.iter().flat_map(|opened| opened.losses(&partitions)).collect())?;
     for opened in &opened {
         opened.lower_checkpoint(&partitions).map_err(|error| at(opened.folder, error))?;
     }
@@ -107,7 +129,7 @@ impl<'a> Opened<'a> {
         &self,
         name: &str,
         now_wall_ms: i64,
-        config_of: impl Fn(&str, PartitionId) -> Option<Arc<TopicConfig>>,
+        held: impl Fn(&str, PartitionId) -> Option<Held>,
         buffer: &mut Vec<u8>,
     ) -> io::Result<Option<Recovered>> {
         let path = self.folder.path.join(name);
@@ -121,7 +143,7 @@ impl<'a> Opened<'a> {
         };
         let listing = Listing::read(&directory)?;
         let id = listing.topic.map(|topic| PartitionId { topic, index });
-        let Some((id, config)) = id.and_then(|id| Some((id, config_of(topic_name, id)?))) else {
+        let Some((id, Held { config, is_replicated })) = id.and_then(|id| Some((id, held(topic_name, id)?))) else {
             // An empty folder is a creation that a crash interrupted.
             if std::fs::remove_dir(&path).is_err() {
                 let new_name = set_aside(self.folder, topic_name, index, listing.topic)?;
@@ -132,17 +154,31 @@ impl<'a> Opened<'a> {
             }
             return Ok(None);
         };
+        let checkpoint = self.checkpoint.get(&id).copied().unwrap_or_default();
+        if is_replicated && listing.segments.is_empty() && was_written(&checkpoint) {
+            // Going on from the old end would pass for a full copy, and as the leader it would move every start there.
+            let new_name = set_aside(self.folder, topic_name, index, listing.topic)?;
+            tracing::warn!("{} has no segments, so it is now {new_name}; remove it", path.display());
+            return Ok(None);
+        }
         let recovery = Recovery {
             dir: PartitionDir::new(Arc::clone(self.folder), topic_name, id),
             directory,
             listing,
-            checkpoint: self.checkpoint.get(&id).copied().unwrap_or_default(),
+            checkpoint,
             was_clean: self.was_clean,
             interval_bytes: config.index_interval_bytes,
             now_wall_ms,
             buffer,
         };
         recovery.run().map(Some)
+    }
+
+    fn losses(&self, partitions: &BTreeMap<PartitionId, Recovered>) -> impl Iterator<Item = (PartitionId, Loss)> {
+        self.checkpoint.iter().filter_map(|(id, entry)| match partitions.get(id) {
+            None => was_written(entry).then_some((*id, Loss::Disk)),
+            Some(found) => (found.next_offset < entry.recovery_point).then_some((*id, Loss::Tail)),
+        })
     }
 
     /// Where a log was cut or is gone, its old entry would vouch for batches that are yet to be written.
@@ -155,4 +191,8 @@ impl<'a> Opened<'a> {
         let lowered: Checkpoint = self.checkpoint.iter().filter_map(lower).collect();
         if lowered == self.checkpoint { Ok(()) } else { checkpoint::store(self.folder, &lowered) }
     }
+}
+
+fn was_written(entry: &CheckpointEntry) -> bool {
+    entry.recovery_point.max(entry.high_watermark) > Offset(0)
 }

@@ -112,6 +112,19 @@ fn an_empty_disk_leads_only_by_an_unclean_election() {
 }
 
 #[test]
+fn a_replica_whose_log_is_gone_does_not_lead_though_it_stopped_cleanly() {
+    let mut cluster = Cluster::with_partition("2");
+    cluster.fence(&[3, 2, 1]);
+    cluster.begin_run(on_disk(1, 1), true);
+    let losses = vec![(cluster.partition_id(), Loss::Disk); 2];
+    cluster.run(Command::ReportLosses { broker: NodeId(1), broker_epoch: cluster.epoch(1), losses }).unwrap();
+    cluster.unfence(1);
+    assert_eq!(cluster.state(), (-1, vec![], vec![2]));
+    cluster.restart(2, false);
+    assert_eq!(cluster.state(), (2, vec![2], vec![]));
+}
+
+#[test]
 fn a_topics_new_settings_act_on_its_partitions_at_once() {
     let mut cluster = Cluster::with_partition("2");
     cluster.fence(&[3, 2]);
@@ -155,6 +168,16 @@ fn a_move_ends_with_the_change_that_brings_its_last_replica_in_sync() {
     cluster.set_isr(&[1, 2, 3, 4]);
     assert_eq!(cluster.state(), (4, vec![2, 3, 4], vec![]));
     assert_eq!(cluster.reassign(None), Err(NoReassignmentInProgress));
+}
+
+#[test]
+fn a_move_away_from_dead_brokers_ends_with_the_election_of_its_target() {
+    let mut cluster = Cluster::with_partition("2");
+    cluster.fence(&[3, 2, 1]);
+    cluster.reassign(Some(&[4])).unwrap();
+    assert_eq!(cluster.elect(true), Ok(()));
+    assert_eq!((cluster.state(), ids(&cluster.partition().replicas)), ((4, vec![4], vec![]), vec![4]));
+    assert!(!cluster.partition().is_reassigning());
 }
 
 #[test]

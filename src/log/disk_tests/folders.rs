@@ -1,10 +1,11 @@
 //! Claiming log folders, and the lives of the partition folders in them.
 
 use super::*;
+use crate::controller::Loss;
 use crate::log::claim::Problem;
 use crate::log::folder::Folders;
 use crate::log::names::METADATA_FOLDER;
-use crate::log::startup::RecoveryError;
+use crate::log::startup::{Losses, RecoveryError};
 
 /// Opens these folders under `root`, with the metadata in the first.
 fn open(root: &TempDir, names: &[&str], node_id: i32, cluster_id: Option<&str>) -> Result<Folders, Problem> {
@@ -159,8 +160,8 @@ fn a_start_finishes_deletions_and_sets_strays_aside() {
     plant(&root, "notes-1", b"");
     fs::create_dir(root.path().join("unborn-0")).unwrap();
 
-    let config_of = |name: &str, _| name.starts_with("known").then(Arc::default);
-    assert_eq!(recover_all(&[folder], 4, NOW_MS, config_of).unwrap().len(), known.len());
+    let held = |name: &str, _| name.starts_with("known").then(Held::default);
+    assert_eq!(recover_all(&[folder], 4, NOW_MS, held, |_| Ok(())).unwrap().len(), known.len());
     let mut others = names_in(root.path());
     others.retain(|name| !name.starts_with("known"));
     assert_eq!(others, ["notes-1", "ringway.identity", &format!("stray-0.{}-stray", stray.id.topic)]);
@@ -173,6 +174,31 @@ fn a_partition_in_two_folders_stops_the_start() {
     let dir = new_partition(&folders[0], "orders");
     dir.create().unwrap();
     PartitionDir { folder: Arc::clone(&folders[1]), ..dir }.create().unwrap();
-    let outcome = recover_all(&folders, 2, NOW_MS, |_, _| Some(Arc::default()));
+    let outcome = recover_all(&folders, 2, NOW_MS, |_, _| Some(Held::default()), |_| Ok(()));
     assert!(matches!(outcome, Err(RecoveryError::Duplicate(..))));
+}
+
+#[test]
+fn lost_logs_are_reported_at_every_start_until_a_report_succeeds() {
+    let (_root, folder) = temporary_folder(IoMode::PageCache);
+    let [gone, bare, short] = ["gone", "bare", "short"].map(|name| new_partition(&folder, name));
+    bare.create().unwrap();
+    short.create().unwrap();
+    SegmentFile::create(&short, Offset(0)).unwrap();
+    let entry = CheckpointEntry { recovery_point: Offset(5), start_offset: Offset(0), high_watermark: Offset(5) };
+    checkpoint::store(&folder, &[gone.id, bare.id, short.id].map(|id| (id, entry)).into()).unwrap();
+
+    let start = |outcome: Result<(), RecoveryError>| {
+        let (mut reported, held) = (Losses::new(), Held { is_replicated: true, ..Held::default() });
+        let report = |losses| {
+            reported = losses;
+            outcome
+        };
+        let found = recover_all(std::slice::from_ref(&folder), 1, NOW_MS, |_, _| Some(held.clone()), report);
+        (found.ok().map(|found| found.len()), reported)
+    };
+    let losses = Losses::from([(gone.id, Loss::Disk), (bare.id, Loss::Disk), (short.id, Loss::Tail)]);
+    assert_eq!(start(Err(RecoveryError::Unreported(String::new()))), (None, losses.clone()));
+    assert_eq!(start(Ok(())), (Some(1), losses));
+    assert_eq!(start(Ok(())), (Some(1), Losses::new()));
 }

@@ -24,7 +24,7 @@ use super::partition_dir::PartitionDir;
 use super::recovery::Recovered;
 use super::seal::seal;
 use super::snapshot::Snapshot;
-use super::startup::recover_all;
+use super::startup::{Held, recover_all};
 use crate::config::{IoMode, TopicConfig};
 use crate::record::{BatchBuilder, BatchHeader, Codec};
 use crate::replica::epochs::Epochs;
@@ -188,7 +188,8 @@ impl TestLog {
     fn recover(&self) -> Recovered {
         let config = Arc::new(TopicConfig { index_interval_bytes: INTERVAL_BYTES, ..TopicConfig::default() });
         let folders = [Arc::clone(&self.dir.folder)];
-        recover_all(&folders, 1, NOW_MS, |_, _| Some(Arc::clone(&config))).unwrap().remove(&self.dir.id).unwrap()
+        let held = Held { config, is_replicated: false };
+        recover_all(&folders, 1, NOW_MS, |_, _| Some(held.clone()), |_| Ok(())).unwrap().remove(&self.dir.id).unwrap()
     }
 
     /// Recovers, and checks the files and all the state against a log of only the first `batches`.

@@ -21,7 +21,7 @@ use crate::log::names::FileKind;
 use crate::log::partition_dir::PartitionDir;
 use crate::log::recovery::Recovered;
 use crate::log::scan;
-use crate::log::startup::recover_all;
+use crate::log::startup::{Held, recover_all};
 use crate::record::{self, BatchBuilder, Codec, Inflater};
 use crate::types::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};
 
@@ -105,7 +105,11 @@ impl TestLog {
     /// With no checkpoint, recovery verifies every segment, and would cut the log at any fault.
     fn recover(&self) -> Recovered {
         let folders = [self.dir.folder.clone()];
-        recover_all(&folders, 1, self.now_ms, |_, _| Some(self.config.clone())).unwrap().remove(&self.dir.id).unwrap()
+        let held = Held { config: self.config.clone(), is_replicated: false };
+        recover_all(&folders, 1, self.now_ms, |_, _| Some(held.clone()), |_| Ok(()))
+            .unwrap()
+            .remove(&self.dir.id)
+            .unwrap()
     }
 
     /// Gives `None` if nothing below `bound` is dirty.
