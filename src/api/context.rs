@@ -60,14 +60,24 @@ impl Context {
 
     /// As [`submit`](Self::submit), for a request with a `timeout_ms`. That bounds only a wait for other nodes.
     pub async fn submit_within(&self, command: Command, timeout_ms: i32) -> Result<Outcome, ApiError> {
+        self.ask_within(quorum::Request::Change(command), timeout_ms).await
+    }
+
+    /// An image with all that the controller has decided so far, whichever node asked for it.
+    pub async fn current_image(&self, timeout_ms: i32) -> Result<Arc<Image>, ApiError> {
+        // Any answer waits until this node has applied the log on which it depends.
+        self.ask_within(quorum::Request::DescribeQuorum, timeout_ms).await.map(|_| self.image())
+    }
+
+    async fn ask_within(&self, request: quorum::Request, timeout_ms: i32) -> Result<Outcome, ApiError> {
         let cluster = &self.config().cluster;
         if cluster.is_alone(self.config().node_id) || timeout_ms <= 0 {
-            return self.submit(command).await;
+            return self.ask_controller(request).await;
         }
         let timeout = Duration::from_millis(timeout_ms.unsigned_abs().into());
         let late =
             || ApiError::new(ResponseError::RequestTimedOut, "The controllers did not commit the change in time.");
-        runtime::timeout(timeout, self.submit(command)).await.unwrap_or_else(|| Err(late()))
+        runtime::timeout(timeout, self.ask_controller(request)).await.unwrap_or_else(|| Err(late()))
     }
 
     pub async fn ask_controller(&self, request: quorum::Request) -> Result<Outcome, ApiError> {

@@ -15,7 +15,13 @@ use crate::metadata::Topic;
 pub const VERSIONS: RangeInclusive<i16> = 0..=0;
 
 pub async fn handle(context: &Context, request: ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse {
-    let image = context.image();
+    let image = match context.current_image(request.timeout_ms).await {
+        Ok(image) => image,
+        Err(error) => {
+            let response = ListPartitionReassignmentsResponse::default().with_error_code(error.code());
+            return response.with_error_message(error.wire_message());
+        }
+    };
     let topics = match &request.topics {
         None => image.topics().filter_map(|topic| moving(topic, 0..topic.partitions.len() as i32)).collect(),
         Some(topics) => {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::mpsc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tracing::info;
 
@@ -13,12 +13,16 @@ use crate::log::checkpoint::{self, Checkpoint};
 use crate::log::folder::Folder;
 use crate::quorum::{Milestone, Quorum};
 use crate::runtime::lanes::ShardId;
-use crate::shard::{Node, Shard};
+use crate::shard::{Node, Shard, WATERMARK_WAIT_MS};
 use crate::types::BrokerEpoch;
 use crate::{network, runtime};
 
 pub fn stop(Running { node, quorum, folders, .. }: Running, events: &Events) -> Result<(), BrokerError> {
     let began = Instant::now();
+    if quorum.image().brokers().nth(1).is_some() {
+        // Followers, here and elsewhere, first hear that what was just acknowledged is committed.
+        std::thread::sleep(Duration::from_millis(5 * WATERMARK_WAIT_MS));
+    }
     resign(&quorum, events)?;
     let draining: Vec<_> = node.lanes.shards().map(|shard| ask(node, shard, |_| network::drain())).collect();
     draining.into_iter().for_each(|drained| drained.recv().expect("a shard finishes what it starts"));

@@ -66,6 +66,6 @@ impl Shard {
 
     async fn compact(&'static self, id: PartitionId, cleaner: &'static Cleaner) -> bool {
         let Ok(partition) = self.partition(id) else { return false };
-        partition.log.compact(cleaner, cleanable_end(&partition)).await
+        partition.announcing_start(partition.log.compact(cleaner, cleanable_end(&partition))).await
     }
 }

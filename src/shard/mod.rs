@@ -29,6 +29,7 @@ use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
 
 pub use fetch::{Consumer, Detour, Fetched, Position, Read};
+pub use fetcher::WATERMARK_WAIT_MS;
 pub use node::{Memory, Node, SessionRoom};
 pub use partition::{Lookup, Partition};
 pub use placement::Placement;

@@ -188,6 +188,16 @@ impl Partition {
         Ok(offset)
     }
 
+    /// Does `work`, and tells the followers if it moved the start. They would otherwise hear only with the next write.
+    pub(super) async fn announcing_start<T>(&self, work: impl Future<Output = T>) -> T {
+        let before = self.log.start_offset();
+        let outcome = work.await;
+        if self.log.start_offset() > before {
+            self.watchers.borrow_mut().tell(self.id(), usize::MAX);
+        }
+        outcome
+    }
+
     /// The lowest start among the replicas that are up, once it is at least `offset`.
     pub async fn low_watermark_from(&self, offset: Offset, deadline_ms: u64) -> Result<Offset, ResponseError> {
         let lowest = || Ok(self.leader()?.low_watermark(self.log.start_offset(), &*self.shard.known_view().image));

@@ -34,7 +34,7 @@ impl Shard {
         repeat(delay_ms, config.log_retention_check_interval_ms, async move || {
             for partition in self.partitions() {
                 // A failure has taken the folder offline, which the other partitions find out for themselves.
-                let _ = partition.log.apply_retention(runtime::now().wall_ms).await;
+                let _ = partition.announcing_start(partition.log.apply_retention(runtime::now().wall_ms)).await;
                 runtime::yield_if_needed().await;
             }
         });

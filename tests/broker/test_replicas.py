@@ -29,6 +29,8 @@ SETTINGS = {
     "offsets.commit.timeout.ms": 1000,
     "offsets.topic.num.partitions": 1,
     "log.cleaner.backoff.ms": 100,
+    "log.initial.task.delay.ms": 0,
+    "log.retention.check.interval.ms": lambda node: 100 if node.id == 1 else 300_000,
 }
 SMALL_SEGMENTS = {"segment.bytes": MIB}
 
@@ -150,6 +152,30 @@ def test_delete_records_waits_for_followers_and_a_new_one_starts_inside_a_batch(
     trio.settle(topic, isr=trio.nodes)
     assert values(stored(joining, topic)) == [b"c", b"d", b"e"]
     eventually(lambda: trio.at(joining).fetch(topic, 3).log_start_offset == 3)
+
+
+def test_a_follower_soon_knows_what_is_committed_and_shows_it_as_a_lone_leader(trio):
+    _, old, heir = trio.ranked()
+    topic = trio.create([old, heir], configs={"min.insync.replicas": 2})
+    trio.write(old, topic, b"a")
+    eventually(lambda: values(trio.copy_on(heir, topic)) == [b"a"])
+    old.stop()
+    assert trio.read(trio.settle(topic, isr=[heir]), topic) == [b"a"]
+
+
+def test_an_idle_follower_hears_that_retention_moved_the_start(trio):
+    leader, follower, _ = trio.nodes
+    topic = trio.create([leader, follower], configs={"retention.ms": 1000})
+    trio.write(leader, topic, b"old")
+    eventually(lambda: trio.at(follower).fetch(topic, 1).log_start_offset == 1)
+
+
+def test_moves_are_listed_only_as_the_controller_has_them(trio):
+    chief, asked, other = trio.ranked()
+    trio.pause(chief)
+    trio.pause(other)
+    reply = trio.at(asked).call("ListPartitionReassignments", 0, topics=None, timeout_ms=200)
+    assert reply.error_code == REQUEST_TIMED_OUT
 
 
 def test_a_compacted_log_is_copied_with_its_gaps(trio):

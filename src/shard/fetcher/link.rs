@@ -15,6 +15,10 @@ use crate::runtime::lanes::{RemoteWaker, ShardId, Waiter};
 use crate::runtime::{self, oneshot};
 use crate::shard::{Node, Shard};
 
+/// How long the fetch after one that brought records may wait. If no more come, it brings their high watermark, without
+/// which this replica could not show them if it came to lead too small an ISR.
+pub const WATERMARK_WAIT_MS: u64 = 10;
+
 /// Each answer with its records taken out and checked.
 pub type Reply = Result<Vec<(Answer, Copies)>, PeerError>;
 
@@ -92,11 +96,15 @@ async fn serve(node: &'static Node, endpoint: &Endpoint, mailbox: &Mailbox, wait
         Ok(connection) => connection,
         Err(error) => return next_fetch().await.1.send(Err(error)),
     };
-    let wait = Duration::from_millis(node.config.replication.fetch_wait_max_ms);
-    let mut session = Session::default();
+    let replication = &node.config.replication;
+    let (mut session, mut had_records) = (Session::default(), false);
     loop {
         let (asks, asker) = next_fetch().await;
-        let request = session.request(&node.config, node.broker_epoch, &asks);
+        // An operator who asks for full fetches would not get them with a short wait.
+        let is_short = had_records && replication.fetch_min_bytes <= 1;
+        let wait_ms = replication.fetch_wait_max_ms.min(if is_short { WATERMARK_WAIT_MS } else { u64::MAX });
+        let request = session.request(&node.config, node.broker_epoch, &asks).with_max_wait_ms(wait_ms as i32);
+        let wait = Duration::from_millis(wait_ms);
         let hurried = mailbox.wait(waiter, |mail| mail.is_hurried.then_some(()));
         let reply = connection.call(&request, fetch::VERSION, wait, hurried).await;
         let answers;
@@ -104,6 +112,7 @@ async fn serve(node: &'static Node, endpoint: &Endpoint, mailbox: &Mailbox, wait
             Ok(read) => read,
             Err(error) => return asker.send(Err(error)),
         };
+        had_records = answers.iter().any(|answer| !answer.records.is_empty());
         let mut checked = Vec::with_capacity(answers.len());
         for mut answer in answers {
             let copies = Copies::check(std::mem::take(&mut answer.records));

@@ -12,6 +12,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+pub use self::link::WATERMARK_WAIT_MS;
 pub(super) use self::stream::Stream;
 use super::{Partition, Shard};
 use crate::runtime::{self, LogThrottle, lanes::ShardId};
