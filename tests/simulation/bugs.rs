@@ -120,7 +120,7 @@ fn forgetting_producers_at_an_election_is_caught() {
 
 #[test]
 fn skipping_verification_is_caught() {
-    assert_caught(Bug::SkipsVerification, Broken::Stability);
+    assert_caught(Bug::SkipsVerification, Broken::Isolation);
 }
 
 #[test]

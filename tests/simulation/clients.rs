@@ -143,7 +143,12 @@ impl Client {
                 if !self.pending.is_empty() && (is_winding_down || !network.chance(20)) {
                     return;
                 }
-                let is_impatient = self.pending.pop_first().is_some();
+                let is_impatient = !self.pending.is_empty();
+                if let Some((_, (_, partition, call))) = self.pending.pop_first()
+                    && let Some(leader) = state_of(&ledger.image, partition).and_then(|state| state.leader)
+                {
+                    network.send_late(party, party_of(leader), Event::Replica(partition, call));
+                }
                 session.next(network, ledger, ticket, is_impatient, is_winding_down)
             }
         };
@@ -155,7 +160,7 @@ impl Client {
 }
 
 impl Session {
-    /// An impatient client gives up on its last request, whose copies may still arrive.
+    /// An impatient client gives up on its last request, a copy of which arrives later.
     fn next(
         &mut self,
         network: &mut Network,

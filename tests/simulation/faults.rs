@@ -60,13 +60,16 @@ pub struct Faults {
     is_exposed: bool,
     /// The token of a cancellation that may still take effect.
     cancellation: Option<u64>,
+    /// The partition whose move is cancelled next. Most moves end sooner than the next fault would come.
+    regretted: Option<usize>,
 }
 
 impl Faults {
     pub fn new(random: &mut fastrand::Rng) -> Self {
         let chosen = FAULTS.into_iter().filter(|(fault, _)| *fault == Fault::Weather || random.u8(..3) > 0);
         let menu = chosen.flat_map(|(fault, weight)| std::iter::repeat_n(fault, weight)).collect();
-        Self { menu, gap_max_ms: random.u64(300..1500), next_ms: 0, is_exposed: false, cancellation: None }
+        let (next_ms, is_exposed, cancellation, regretted) = Default::default();
+        Self { menu, gap_max_ms: random.u64(300..1500), next_ms, is_exposed, cancellation, regretted }
     }
 
     pub fn on_outcome(&mut self, token: u64, error: Option<ResponseError>) {
@@ -83,9 +86,12 @@ impl World {
         let is_whole = self.is_whole();
         self.faults.is_exposed &= !is_whole;
         let random = &mut self.network.random;
-        let (fault, party) =
-            (self.faults.menu[random.usize(..self.faults.menu.len())], random.usize(..self.nodes.len()));
-        let (partition, node) = (random.usize(..PARTITIONS), &self.nodes[party]);
+        let (fault, partition) = match self.faults.regretted.take() {
+            Some(partition) => (Fault::CancelledMove, partition),
+            None => (self.faults.menu[random.usize(..self.faults.menu.len())], random.usize(..PARTITIONS)),
+        };
+        let party = random.usize(..self.nodes.len());
+        let node = &self.nodes[party];
         let is_possible = match fault {
             _ if node.quorum.is_none() || node.paused_until_ms > self.network.now_ms => false,
             Fault::Kill | Fault::KillAll => !self.faults.is_exposed,
@@ -98,6 +104,10 @@ impl World {
         };
         if is_possible {
             self.faults.next_ms = self.network.now_ms + random.u64(..self.faults.gap_max_ms);
+            if fault == Fault::Move && self.faults.menu.contains(&Fault::CancelledMove) && random.bool() {
+                (self.faults.regretted, self.faults.next_ms) =
+                    (Some(partition), self.network.now_ms + random.u64(..100));
+            }
             self.faults.is_exposed |= matches!(fault, Fault::PowerCut | Fault::Wipe | Fault::CancelledMove);
             self.note(format_args!("fault {fault:?} at node {party}"));
             self.ledger.count(&format!("{fault:?}"));
@@ -175,6 +185,7 @@ impl World {
             voters.map(|voter| voter.raft_id()).collect::<Vec<_>>()
         };
         let first = voters_at(&self.nodes[0]);
-        first.len() == VOTERS && self.nodes[1..VOTERS].iter().all(|node| voters_at(node) == first)
+        let is_seated = |node: &Node| node.quorum.as_ref().is_some_and(|quorum| quorum.is_voter());
+        self.nodes[..VOTERS].iter().all(is_seated) && self.nodes[1..VOTERS].iter().all(|node| voters_at(node) == first)
     }
 }

@@ -148,12 +148,16 @@ impl Network {
         }
         let is_retried = matches!(event, Event::Replica(_, Call::Produce(..) | Call::Mark(..) | Call::Coordinate(..)));
         if is_retried && self.chance(self.weather.repeated) {
-            let delay_ms = self.random.u64(..DELAY_MAX_MS / 4);
-            self.stragglers_until_ms = self.stragglers_until_ms.max(self.now_ms + delay_ms);
-            self.post(delay_ms, from, to, event.clone());
+            self.send_late(from, to, event.clone());
         }
         let latency_ms = self.latency_ms();
         self.post(latency_ms, from, to, event);
+    }
+
+    pub fn send_late(&mut self, from: Party, to: Party, event: Event) {
+        let delay_ms = self.random.u64(..DELAY_MAX_MS / 4);
+        self.stragglers_until_ms = self.stragglers_until_ms.max(self.now_ms + delay_ms);
+        self.post(delay_ms, from, to, event);
     }
 
     pub fn answer(&mut self, from: Party, Ticket { party, partition, id }: Ticket, reply: Reply) {

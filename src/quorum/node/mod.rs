@@ -329,6 +329,11 @@ impl QuorumNode {
         self.effects.push(Effect::Send(target, Message { sender: self.sender(), body }));
     }
 
+    /// Whether this node's present log holds its seat. After a lost disk, its former self does for a while.
+    pub fn is_voter(&self) -> bool {
+        self.membership().get(self.consensus.id()).is_some_and(|member| member.is_voter)
+    }
+
     fn sender(&self) -> Sender {
         let Owner { node, directory, .. } = self.consensus.store().owner;
         let (address, founding) = (self.setup.address.clone(), self.membership().founding);
