@@ -66,6 +66,15 @@ impl Shard {
 
     async fn compact(&'static self, id: PartitionId, cleaner: &'static Cleaner) -> bool {
         let Ok(partition) = self.partition(id) else { return false };
-        partition.announcing_start(partition.log.compact(cleaner, cleanable_end(&partition))).await
+        let pass = partition.log.compact(cleaner, cleanable_end(&partition), self.may_lack_markers(id));
+        partition.announcing_start(pass).await
+    }
+
+    /// Whether some replica may not have all that is committed. If it never saw a marker, the transaction would stay
+    /// open there, or end as its producer's next one does.
+    fn may_lack_markers(&self, id: PartitionId) -> bool {
+        let view = self.known_view();
+        let state = view.by_id(id.topic.0).ok().and_then(|placed| placed.topic.partition(id.index));
+        state.is_none_or(|state| state.isr.len() < state.replicas.len())
     }
 }

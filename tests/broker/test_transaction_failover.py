@@ -4,13 +4,23 @@ import pytest
 
 from client import eventually, unique
 from cluster import Cluster
-from groups import Error, find_coordinator
+from groups import COMPACT_SOON, Error, compact_until, find_coordinator, run_the_cleaner
+from records import Record
 from three_nodes import PREFERRED, borrowed
-from transactions import ABORT, COMMIT, PROTOCOLS, Producer, committed_values, stable_offset
+from transactions import (
+    ABORT,
+    COMMIT,
+    PROTOCOLS,
+    Producer,
+    committed_values,
+    marker,
+    stable_offset,
+)
 
 SETTINGS = {
     "auto.leader.rebalance.enable": "false",
     "transaction.state.log.num.partitions": 3,
+    "log.cleaner.backoff.ms": 100,
     "ringway.memory.bytes": 256 << 20,
 }
 
@@ -128,3 +138,25 @@ def test_a_replica_that_loses_a_marker_has_the_transaction_open_again(trio):
     producer.follow_coordinator()
     producer.end(COMMIT)
     assert committed_values(trio.at(first), topic) == [b"a"]
+
+
+def test_compaction_keeps_a_marker_until_every_replica_has_it(trio):
+    producer = Roaming(trio, 1)
+    leader = producer.coordinator()
+    absent = next(node for node in trio.nodes if node is not leader)
+    topic = trio.create([leader, absent], configs={**COMPACT_SOON, "delete.retention.ms": 0})
+    client = trio.at(leader)
+    producer.write(topic, Record(b"aborted", b"one"))
+    absent.stop()
+    trio.settle(topic, isr=[leader])
+    producer.end(ABORT)
+    producer.write(topic, Record(b"kept", b"other"))
+    producer.end(COMMIT)
+    for _ in range(6):
+        run_the_cleaner(client, topic)
+    trio.revive()
+    trio.settle(topic, isr=[leader, absent])
+    replica = trio.at(absent)
+    copied = eventually(lambda: list(filter(None, committed_values(replica, topic, start=0))))
+    assert copied == [b"kept"]
+    compact_until(client, topic, lambda: ABORT not in map(marker, client.read_batches(topic)))

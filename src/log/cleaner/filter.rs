@@ -4,6 +4,7 @@
 //! - A batch gets its horizon only from the pass that maps it, which is the pass that removes what its tombstones hide.
 //! - Aborted records go, and hide nothing.
 //! - A marker becomes a tombstone once nothing is left of its transaction and the log has forgotten any abort for it.
+//!   None does while a replica is out of sync: that one may hold the records, and lack the marker.
 //! - Nothing changes from the end of the mapped offsets on.
 
 use std::ops::Range;
@@ -31,6 +32,8 @@ pub(super) struct Filter {
     pub aborts: Aborts,
     /// As of the last batch that was judged.
     pub unended: Unended,
+    /// No marker from here on becomes a tombstone.
+    pub markers_kept_from: Offset,
     pub now_wall_ms: i64,
     pub delete_retention_ms: i64,
     pub inflater: Inflater,
@@ -62,7 +65,7 @@ impl Filter {
     pub fn judge(&mut self, batch: Batch<'_>, ends_segment: bool, pace: &mut Pace<'_>) -> Result<Verdict, FormatError> {
         let (keys, mapped) = (&self.keys, &self.mapped);
         let header = batch.header;
-        let is_spent_marker = self.unended.observe(&header) && header.last_offset() < mapped.start;
+        let is_spent_marker = self.unended.observe(&header) && header.last_offset() < self.markers_kept_from;
         if header.is_control() && !is_spent_marker || header.base_offset() >= mapped.end {
             return Ok(Verdict::Keep);
         }

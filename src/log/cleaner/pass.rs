@@ -55,6 +55,7 @@ impl Pass {
             producer_ends,
             aborts: Aborts::default(),
             unended: Unended::default(),
+            markers_kept_from: Offset(0),
             now_wall_ms,
             delete_retention_ms: config.delete_retention_ms,
             inflater: Inflater::new(cleaner.batch_max_bytes),
@@ -67,6 +68,7 @@ impl Pass {
     /// `aborted` has every abort with records in the plan's inputs.
     pub fn map_keys(&mut self, plan: &Plan, aborted: Vec<Span>) -> io::Result<Offset> {
         self.filter.aborts = Aborts::new(aborted);
+        self.filter.markers_kept_from = if plan.keeps_markers { Offset(0) } else { plan.dirty.start };
         let mut pace = Pace::new(&self.cleaner.rate, &self.cancel);
         self.filter.producer_ends.sort_unstable();
         self.filter.mapped = plan.dirty.start..plan.dirty.start;

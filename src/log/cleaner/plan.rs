@@ -32,6 +32,8 @@ pub struct Plan {
     pub dirtiness: Dirtiness,
     /// Whether the dirty ratio or `max.compaction.lag.ms` calls for the pass.
     pub is_due: bool,
+    /// Whether every marker stays, even if nothing is left of its transaction here.
+    pub keeps_markers: bool,
 }
 
 impl Plan {
@@ -52,7 +54,7 @@ impl Plan {
         let dirty = cleaned_offset.max(inputs.get(clean)?.segment.base_offset)..inputs.last()?.end_offset;
         let ratio = size_bytes(&inputs[clean..]) as f64 / size_bytes(&inputs).max(1) as f64;
         let is_due = is_overdue || ratio > config.min_cleanable_dirty_ratio;
-        Some(Self { inputs, dirty, dirtiness: Dirtiness(ratio), is_due })
+        Some(Self { inputs, dirty, dirtiness: Dirtiness(ratio), is_due, keeps_markers: false })
     }
 
     /// The runs of inputs that each become one segment, up to the input that holds the last offset below `end_offset`.

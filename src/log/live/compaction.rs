@@ -95,7 +95,12 @@ impl Log {
     }
 
     /// Runs one pass below `cleanable_end` if one is due, and says whether it got to its end.
-    pub async fn compact(self: &Rc<Self>, cleaner: &'static Cleaner, cleanable_end: Offset) -> bool {
+    pub async fn compact(
+        self: &Rc<Self>,
+        cleaner: &'static Cleaner,
+        cleanable_end: Offset,
+        keeps_markers: bool,
+    ) -> bool {
         let began = runtime::now();
         let Some(plan) = self.plan(cleanable_end, began.wall_ms) else { return false };
         let cancel = Cancel::default();
@@ -107,7 +112,7 @@ impl Log {
             Pass::new(cleaner, self.dir.clone(), &state.config, producer_ends, began.wall_ms, cancel)
         };
         let mut worker = Worker { cleaner, pass: Some(pass) };
-        let outcome = self.run_pass(&mut worker, Arc::new(plan)).await;
+        let outcome = self.run_pass(&mut worker, Arc::new(Plan { keeps_markers, ..plan })).await;
         // Freeing the map and closing unlinked files is too slow for a shard.
         cleaner.pool.run(move || drop(worker)).await;
 
