@@ -91,7 +91,7 @@ impl Coordinator {
     pub fn end_transaction(&mut self, producer: ProducerId, outcome: Outcome) {
         for (group, key) in self.transactions.remove(&producer).unwrap_or_default() {
             self.size_bytes -= charge_bytes(&group, &key.0, "");
-            self.change(&group, |state| state.offsets.end_transaction(&group, &key, producer, outcome));
+            self.change(&group, |state| state.end_transaction(&group, &key, producer, outcome));
         }
     }
 

@@ -171,6 +171,17 @@ impl Offsets {
         self.delete_where(scope, |_, _, _| true);
     }
 
+    /// Deletes the offsets of deleted topics, also those in open transactions.
+    pub fn delete_orphans(&mut self, scope: &mut Scope) {
+        let is_doomed = |key @ (topic, partition): &&Key| {
+            let mut offsets = self.pending.candidates(key).chain(self.get(topic, *partition));
+            offsets.all(|stored| is_orphan(scope, topic, stored))
+        };
+        let doomed: Vec<_> = self.pending.keys().filter(is_doomed).cloned().collect();
+        doomed.into_iter().for_each(|(topic, partition)| self.store(scope, topic, partition, None));
+        self.delete_where(scope, is_orphan);
+    }
+
     /// Spares those that a transaction is about to replace, since a tombstone would overrule it.
     pub fn delete_where(&mut self, scope: &mut Scope, is_doomed: impl Fn(&Scope, &Text, &StoredOffset) -> bool) {
         let mut doomed = Vec::new();
@@ -185,7 +196,7 @@ impl Offsets {
 }
 
 /// Whether the topic that the offset was committed for is gone, even if another has taken its name.
-pub fn is_orphan(scope: &Scope, topic: &Text, stored: &StoredOffset) -> bool {
+fn is_orphan(scope: &Scope, topic: &Text, stored: &StoredOffset) -> bool {
     scope.topics.find(topic).is_none_or(|(id, _)| stored.topic.is_some_and(|committed| committed != id))
 }
 

@@ -57,6 +57,11 @@ impl Pending {
         !self.is_empty() && self.offsets.contains_key(&(topic.clone(), partition))
     }
 
+    /// The offsets that may yet count for one partition.
+    pub fn candidates(&self, key: &Key) -> impl Iterator<Item = &StoredOffset> {
+        self.offsets.get(key).into_iter().flatten().filter_map(|(_, offset)| offset.as_ref())
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
         self.offsets.keys()
     }

@@ -15,11 +15,14 @@ use super::classic::{Classic, Join, Phase};
 use super::consumer::{Consumers, check_request};
 use super::embedded::CONSUMER_PROTOCOL_TYPE;
 use super::history::Cause;
-use super::offsets::{Offsets, is_orphan};
+use super::offsets::Offsets;
+use super::pending::Key;
 use super::records::{Change, ConsumerChange};
 use super::scope::{Scope, Timer};
 use super::{Caller, Commit, Request, Response, Text, Token};
 use crate::protocol::ApiError;
+use crate::record::Outcome;
+use crate::types::ProducerId;
 
 /// From this version a commit to a group that does not exist is told so.
 const COMMIT_NOT_FOUND_VERSION: i16 = 9;
@@ -68,6 +71,11 @@ impl State {
                 self.apply(group, change);
             }
         }
+    }
+
+    pub fn end_transaction(&mut self, group: &str, key: &Key, producer: ProducerId, outcome: Outcome) {
+        self.had_offsets |= self.offsets.pending.contains(&key.0, key.1);
+        self.offsets.end_transaction(group, key, producer, outcome);
     }
 
     pub fn exists(&self) -> bool {
@@ -323,7 +331,7 @@ impl State {
 
     pub fn delete_orphaned_offsets(&mut self, scope: &mut Scope) {
         self.had_offsets |= !self.offsets.is_empty();
-        self.offsets.delete_where(scope, is_orphan);
+        self.offsets.delete_orphans(scope);
     }
 
     /// Deletes the old offsets of topics that no member reads, and the group once nothing is left of it.
