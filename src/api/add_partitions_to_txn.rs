@@ -38,18 +38,22 @@ fn add(
     image: &Image,
     asked: AddPartitionsToTxnTransaction,
 ) -> impl Future<Output = AddPartitionsToTxnResult> + use<> {
-    let (version, unknown) = (context.version, ResponseError::UnknownTopicOrPartition.code());
-    let (mut partitions, mut topics, mut has_unknown) = (Vec::new(), Vec::new(), false);
+    let version = context.version;
+    let (mut partitions, mut topics, mut has_refusals) = (Vec::new(), Vec::new(), false);
     for topic in asked.topics {
         let known = image.topic(&topic.name);
         let results = topic.partitions.into_iter().map(|index| {
             let result = AddPartitionsToTxnPartitionResult::default().with_partition_index(index);
-            if known.and_then(|known| known.partition(index)).is_none() {
-                has_unknown = true;
-                return result.with_partition_error_code(unknown);
-            }
-            partitions.push((topic.name.0.clone(), index));
-            result
+            let refusal = match known {
+                Some(known) if known.is_internal && version < FROM_BROKERS_SINCE => ResponseError::TopicAuthorizationFailed,
+                Some(known) if known.partition(index).is_some() => {
+                    partitions.push((topic.name.0.clone(), index));
+                    return result;
+                }
+                _ => ResponseError::UnknownTopicOrPartition,
+            };
+            has_refusals = true;
+            result.with_partition_error_code(refusal.code())
         });
         topics.push(AddPartitionsToTxnTopicResult::default().with_results_by_partition(results.collect()).with_name(topic.name));
     }
@@ -58,11 +62,11 @@ fn add(
         true => Request::Verify { id, producer, partitions },
         false => Request::Add { id, producer, partitions, protocol: Protocol::of(version, FROM_BROKERS_SINCE) },
     };
-    let answer = (!has_unknown).then(|| ask::<Partitions>(context, request));
+    let answer = (!has_refusals).then(|| ask::<Partitions>(context, request));
     async move {
         let missing = async { answer.ok_or(ResponseError::OperationNotAttempted)?.await }.await;
         for AddPartitionsToTxnTopicResult { name, results_by_partition, .. } in &mut topics {
-            for result in results_by_partition.iter_mut().filter(|result| result.partition_error_code != unknown) {
+            for result in results_by_partition.iter_mut().filter(|result| result.partition_error_code == 0) {
                 result.partition_error_code = match &missing {
                     Ok(missing) if missing.contains(&(name.0.clone(), result.partition_index)) => {
                         ResponseError::TransactionAbortable.code()

@@ -39,6 +39,9 @@ pub async fn handle(context: &Context, request: TxnOffsetCommitRequest) -> TxnOf
         topics.push(TxnOffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(asked.name));
     }
 
+    if topics.iter().flat_map(|topic| &topic.partitions).all(|one| one.error_code == unknown) {
+        return TxnOffsetCommitResponse::default().with_topics(topics);
+    }
     let producer = Producer::from_wire(request.producer_id.0, request.producer_epoch);
     let protocol = Protocol::of(context.version, ADDS_PARTITION_SINCE);
     let commit = Commit {
@@ -51,7 +54,11 @@ pub async fn handle(context: &Context, request: TxnOffsetCommitRequest) -> TxnOf
         offsets,
     };
     let claim = Claim { id: request.transactional_id.0, producer, protocol };
-    if let Err(error) = coordinators::commit_in_transaction(context, claim, commit).await {
+    let outcome = match commit.group.is_empty() {
+        true => Err(ResponseError::InvalidGroupId.into()),
+        false => coordinators::commit_in_transaction(context, claim, commit).await,
+    };
+    if let Err(error) = outcome {
         let code = for_client(error.kind, context.version).code();
         let partitions = topics.iter_mut().flat_map(|topic| &mut topic.partitions);
         partitions.filter(|one| one.error_code != unknown).for_each(|one| one.error_code = code);

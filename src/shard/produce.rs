@@ -60,11 +60,16 @@ impl<P> Drop for Answer<P> {
 
 trait Fill {
     fn fill(&self, slot: usize, appended: Result<Appended, ApiError>);
+    fn clear_start(&self, slot: usize);
 }
 
 impl<P> Fill for Answer<P> {
     fn fill(&self, slot: usize, appended: Result<Appended, ApiError>) {
         self.outcomes.borrow_mut()[slot].1.appended = appended;
+    }
+
+    fn clear_start(&self, slot: usize) {
+        self.outcomes.borrow_mut()[slot].1.start_offset = None;
     }
 }
 
@@ -80,6 +85,14 @@ pub(super) struct Ticket {
 impl Ticket {
     pub fn fail(self, error: ApiError) {
         self.answer.fill(self.slot, Err(error));
+    }
+
+    /// Fails an append at the gate. As on Apache, only an error about its sequence tells where the log starts.
+    pub fn turn_away(self, error: ApiError) {
+        if error.kind != ResponseError::OutOfOrderSequenceNumber {
+            self.answer.clear_start(self.slot);
+        }
+        self.fail(error);
     }
 
     /// Fails the append if its deadline has come, and says whether it has.

@@ -144,17 +144,18 @@ impl Coordinator {
 
     fn serve(&mut self, step: &mut Step, deadline_ms: u64, token: Token, request: Request) {
         let id = request.id().cloned().unwrap_or_default();
+        let must_wait = self.endings.contains_key(&id) && !matches!(request, Request::Describe(_));
         let reply = match self.rule(step, &id, &request) {
             Err(error) => Err(error.into()),
+            Ok(_) if must_wait => return self.park(step, &id, (deadline_ms, token, request)),
             Ok(Ruling::Answer(response)) => Ok(response),
-            Ok(_) if self.endings.contains_key(&id) => return self.park(step, &id, (deadline_ms, token, request)),
             Ok(Ruling::Store(next, response)) => self.check_room(step, &id, &next).map(|()| {
                 self.store(step, &id, Some(next));
                 response
             }),
             Ok(Ruling::Fence(aborted)) => {
                 self.store(step, &id, Some(aborted));
-                return self.serve(step, deadline_ms, token, request);
+                Err(ResponseError::ConcurrentTransactions.into())
             }
         };
         step.effects.replies.push((token, reply));
@@ -162,7 +163,7 @@ impl Coordinator {
 
     fn rule(&self, step: &mut Step, id: &Text, request: &Request) -> Result<Ruling, ResponseError> {
         let (scope, found) = (&mut scope(step), self.transactions.get(id));
-        // A decision is final, so whatever will change nothing after the markers can be answered before them.
+        // A decision is final, so whatever would be refused after the markers can be refused before them.
         let completed = found.and_then(|transaction| match transaction.phase {
             Phase::Prepare(outcome) => Some(transaction.completed(outcome, scope.now_wall_ms)),
             _ => None,

@@ -26,7 +26,7 @@ impl Scope<'_> {
 pub enum Ruling {
     Answer(Response),
     Store(Transaction, Response),
-    /// The open transaction is aborted, and the request is ruled on again once that is complete.
+    /// The open transaction is aborted, and the client is told to ask again.
     Fence(Transaction),
 }
 

@@ -51,7 +51,7 @@ impl Partition {
             match next {
                 Next::Append(Held::Batch(batch, acks, ticket)) => self.append(batch, acks, runtime::now(), ticket),
                 Next::Append(Held::Commit(commit)) => commit.append(),
-                Next::Refuse(Held::Batch(.., ticket), error) => ticket.fail(error),
+                Next::Refuse(Held::Batch(.., ticket), error) => ticket.turn_away(error),
                 Next::Refuse(Held::Commit(commit), error) => commit.refuse(error),
                 Next::Ask(claim) => {
                     asks.push(Ask { claim, partition: self.clone(), leader_epoch: self.leader_epoch.get() })

@@ -57,15 +57,19 @@ fn the_next_transaction_waits_for_the_markers_and_no_longer() {
 }
 
 #[test]
-fn an_end_is_repeatable_before_and_after_its_markers_but_never_reversible() {
+fn a_repeated_end_waits_for_the_markers_and_none_is_reversible() {
     for protocol in [V1, V2] {
         let (mut test, producer) = TestCoordinator::with_open_transaction();
         let next = test.producer(end(producer, Commit, protocol)).unwrap();
         assert_eq!(next, later(producer, (protocol == V2).into()));
         for is_marked in [false, true] {
-            is_marked.then(|| test.write_markers());
+            let repeat = test.send(end(producer, Commit, protocol));
+            if is_marked {
+                test.write_markers();
+            }
             let records = test.log.len();
-            assert_eq!(test.producer(end(producer, Commit, protocol)), Ok(next));
+            test.pass(test.config.wait_max_ms);
+            assert_eq!(test.reply(repeat), Some(if is_marked { Ok(next) } else { Err(ConcurrentTransactions) }));
             assert_eq!(test.producer(end(producer, Abort, protocol)), Err(InvalidTxnState));
             assert_eq!(test.producer(end(later(producer, 2), Commit, protocol)), Err(ProducerFenced));
             assert_eq!(test.log.len(), records);
@@ -87,6 +91,7 @@ fn an_empty_transaction_can_only_be_aborted_and_only_in_the_newer_protocol() {
 #[test]
 fn a_successor_is_answered_once_the_open_transaction_is_aborted() {
     let (mut test, zombie) = TestCoordinator::with_open_transaction();
+    assert_eq!(test.producer(init(None)), Err(ConcurrentTransactions));
     let token = test.send(init(None));
     assert_eq!(test.reply::<Producer>(token), None);
     let decision = test.write_markers();
