@@ -83,9 +83,9 @@ PRODUCER = Suite(
     name="producer",
     title="kafka-producer-perf-test",
     workloads={
-        "1KiB": Produce(1024, 400_000),
-        "1KiB-batched": Produce(1024, 500_000, ("batch.size=131072", "linger.ms=10")),
-        "100B": Produce(100, 1_600_000),
+        "1KiB": Produce(1024, 1_000_000),
+        "1KiB-batched": Produce(1024, 1_000_000, ("batch.size=131072", "linger.ms=10")),
+        "100B": Produce(100, 3_000_000),
     },
     targets=[
         Target(THROUGHPUT, "at least", 1),

@@ -39,7 +39,7 @@ PRODUCER = Suite(
     name="transactions",
     title="kafka-producer-perf-test --transaction-duration-ms 100",
     workloads={
-        "1KiB-transactional": Produce(1024, 400_000, options=("--transaction-duration-ms", "100"))
+        "1KiB-transactional": Produce(1024, 800_000, options=("--transaction-duration-ms", "100"))
     },
     targets=[Target(THROUGHPUT, "at least", 1), Target(BROKER_CPU, "at most", 0.5)],
     warm_up_cost=BROKER_CPU,
