@@ -10,6 +10,7 @@ pub mod machine;
 mod notify;
 pub mod oneshot;
 mod pool;
+mod scheduling;
 mod slices;
 mod socket;
 mod throttle;
