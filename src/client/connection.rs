@@ -1,0 +1,225 @@
+//! One connection to one broker.
+
+use std::io::{self, Read, Write};
+use std::marker::PhantomData;
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use bytes::{BufMut, Bytes};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{ApiVersionsRequest, RequestHeader};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+
+use super::{Error, Step};
+
+const SIZE_FIELD_BYTES: usize = size_of::<i32>();
+const REPLY_MAX_BYTES: usize = 256 << 20;
+/// How many of a name's addresses are tried.
+const ADDRESSES_MAX: usize = 8;
+/// Not zero, so that a server which is no broker is unlikely to send it back by chance.
+const FIRST_CORRELATION_ID: i32 = 0x5249_4e47;
+
+/// After an error the stream may be out of step: open another.
+#[derive(Debug)]
+pub struct Connection {
+    address: String,
+    socket: TcpStream,
+    client_id: &'static str,
+    timeout: Duration,
+    next_correlation_id: i32,
+    versions: Vec<(i16, RangeInclusive<i16>)>,
+}
+
+/// A request that was sent, and whose reply is still to be read.
+#[derive(Debug)]
+#[must_use = "replies must be read, in the order of their requests"]
+pub struct Pending<R> {
+    correlation_id: i32,
+    version: i16,
+    request: PhantomData<R>,
+}
+
+impl Connection {
+    /// Resolves `HOST:PORT`, connects and learns the broker's versions. `timeout` bounds each later wait too.
+    pub fn open(address: &str, client_id: &'static str, timeout: Duration) -> Result<Self, Error> {
+        let socket = connect(address, timeout)?;
+        let mut connection = Self {
+            address: address.to_owned(),
+            socket,
+            client_id,
+            timeout,
+            next_correlation_id: FIRST_CORRELATION_ID,
+            versions: Vec::new(),
+        };
+        // Every broker answers version 0.
+        let pending = connection.send_at(0, &ApiVersionsRequest::default())?;
+        let reply = connection.receive(pending)?;
+        if let Some(error) = ResponseError::try_from_code(reply.error_code) {
+            return Err(connection.failure(format!("ApiVersions was refused with {error}")));
+        }
+        connection.versions =
+            reply.api_keys.iter().map(|api| (api.api_key, api.min_version..=api.max_version)).collect();
+        Ok(connection)
+    }
+
+    /// The address as it was given.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// The versions of an API that the broker advertises.
+    pub fn versions(&self, api_key: i16) -> Option<RangeInclusive<i16>> {
+        self.versions.iter().find(|(key, _)| *key == api_key).map(|(_, versions)| versions.clone())
+    }
+
+    /// Calls at the newest version that both sides know.
+    pub fn call<R: Request>(&mut self, request: &R) -> Result<R::Response, Error> {
+        self.call_within(R::VERSIONS.min..=R::VERSIONS.max, request)
+    }
+
+    /// Calls at the newest of `versions` that the broker knows, for a request whose shape depends on its version.
+    pub fn call_within<R: Request>(
+        &mut self,
+        versions: RangeInclusive<i16>,
+        request: &R,
+    ) -> Result<R::Response, Error> {
+        let pending = self.send(versions, request)?;
+        self.receive(pending)
+    }
+
+    /// Sends without waiting for the reply, so that several requests can be in flight.
+    pub fn send<R: Request>(&mut self, versions: RangeInclusive<i16>, request: &R) -> Result<Pending<R>, Error> {
+        let shared = |theirs: RangeInclusive<i16>| versions.clone().rev().find(|version| theirs.contains(version));
+        match self.versions(R::KEY).and_then(shared) {
+            Some(version) => self.send_at(version, request),
+            None => Err(self.failure(format!("it does not serve API key {} at a version in {versions:?}", R::KEY))),
+        }
+    }
+
+    /// Reads the reply to the oldest request in flight.
+    pub fn receive<R: Request>(&mut self, pending: Pending<R>) -> Result<R::Response, Error> {
+        let mut reply = self.read_reply(pending.correlation_id)?;
+        if R::Response::header_version(pending.version) >= 1 {
+            // The count of the header's tagged fields, of which Apache defines none.
+            if reply.first() != Some(&0) {
+                return Err(self.failure("the reply's header has unknown fields"));
+            }
+            reply = reply.slice(1..);
+        }
+        R::Response::decode(&mut reply, pending.version)
+            .map_err(|error| self.failure(format!("the reply does not decode: {error:#}")))
+    }
+
+    /// Calls an API of Ringway's own, whether or not it is advertised.
+    ///
+    /// `body` follows the client id, and the answer is what follows the correlation id: neither header has tagged fields.
+    pub fn call_raw(&mut self, api_key: i16, version: i16, body: &[u8]) -> Result<Bytes, Error> {
+        let (correlation_id, mut frame) = self.start_frame(api_key, version, 1);
+        frame.put_slice(body);
+        self.write_frame(frame)?;
+        self.read_reply(correlation_id)
+    }
+
+    fn send_at<R: Request>(&mut self, version: i16, request: &R) -> Result<Pending<R>, Error> {
+        let (correlation_id, mut frame) = self.start_frame(R::KEY, version, R::header_version(version));
+        request
+            .encode(&mut frame, version)
+            .map_err(|error| self.failure(format!("the request does not encode at version {version}: {error:#}")))?;
+        self.write_frame(frame)?;
+        Ok(Pending { correlation_id, version, request: PhantomData })
+    }
+
+    fn start_frame(&mut self, api_key: i16, version: i16, header_version: i16) -> (i32, Vec<u8>) {
+        let correlation_id = self.next_correlation_id;
+        self.next_correlation_id = correlation_id.wrapping_add(1);
+        let mut frame = vec![0; SIZE_FIELD_BYTES];
+        RequestHeader::default()
+            .with_request_api_key(api_key)
+            .with_request_api_version(version)
+            .with_correlation_id(correlation_id)
+            .with_client_id(Some(StrBytes::from_static_str(self.client_id)))
+            .encode(&mut frame, header_version)
+            .expect("a header with a short client id encodes");
+        (correlation_id, frame)
+    }
+
+    fn write_frame(&mut self, mut frame: Vec<u8>) -> Result<(), Error> {
+        let size_bytes =
+            i32::try_from(frame.len() - SIZE_FIELD_BYTES).map_err(|_| self.failure("the request is over 2 GiB"))?;
+        frame[..SIZE_FIELD_BYTES].copy_from_slice(&size_bytes.to_be_bytes());
+        self.socket.write_all(&frame).map_err(|error| self.broken(&error))
+    }
+
+    fn read_reply(&mut self, correlation_id: i32) -> Result<Bytes, Error> {
+        let mut reader = Timed { socket: &self.socket, deadline: Instant::now() + self.timeout };
+        let mut word = [0; SIZE_FIELD_BYTES];
+        reader.read_exact(&mut word).map_err(|error| self.broken(&error))?;
+        let size_bytes = u32::from_be_bytes(word) as usize;
+        if !(SIZE_FIELD_BYTES..=REPLY_MAX_BYTES).contains(&size_bytes) {
+            return Err(self.failure(match word {
+                [b'H', b'T', b'T', b'P'] => "it answers in HTTP".to_owned(),
+                [0x15 | 0x16, 3, ..] => "it answers in TLS".to_owned(),
+                _ => format!("its answer starts with \"{}\", which is no Kafka reply", word.escape_ascii()),
+            }));
+        }
+        reader.read_exact(&mut word).map_err(|error| self.broken(&error))?;
+        if i32::from_be_bytes(word) != correlation_id {
+            return Err(self.failure("its answer is not a Kafka reply to the request"));
+        }
+        let mut reply = vec![0; size_bytes - SIZE_FIELD_BYTES];
+        reader.read_exact(&mut reply).map_err(|error| self.broken(&error))?;
+        Ok(reply.into())
+    }
+
+    fn failure(&self, cause: impl std::fmt::Display) -> Error {
+        Error::new(&self.address, Step::Protocol, cause)
+    }
+
+    fn broken(&self, error: &io::Error) -> Error {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
+        match error.kind() {
+            TimedOut | WouldBlock => self.failure(format!("it did not answer within {:?}", self.timeout)),
+            UnexpectedEof | ConnectionReset | BrokenPipe => self.failure("it closed the connection without an answer"),
+            _ => self.failure(error),
+        }
+    }
+}
+
+fn connect(address: &str, timeout: Duration) -> Result<TcpStream, Error> {
+    let found = address.to_socket_addrs().map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidInput => Error::new(address, Step::Name, "it is not HOST:PORT"),
+        _ => Error::new(address, Step::Name, error),
+    })?;
+    let attempt = |target: &SocketAddr| {
+        let socket = TcpStream::connect_timeout(target, timeout)?;
+        socket.set_nodelay(true)?;
+        socket.set_write_timeout(Some(timeout))?;
+        io::Result::Ok(socket)
+    };
+    let mut failure = Error::new(address, Step::Name, "the host has no address");
+    for target in found.take(ADDRESSES_MAX) {
+        match attempt(&target) {
+            Ok(socket) => return Ok(socket),
+            Err(error) => failure = Error::new(address, Step::Connection, format!("{target}: {error}")),
+        }
+    }
+    Err(failure)
+}
+
+/// Reads under one deadline, so that a server which trickles cannot hold a command for ever.
+struct Timed<'a> {
+    socket: &'a TcpStream,
+    deadline: Instant,
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        self.socket.set_read_timeout(Some(left))?;
+        self.socket.read(buffer)
+    }
+}

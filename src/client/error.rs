@@ -1,0 +1,52 @@
+//! Why a broker could not be asked.
+
+use std::fmt;
+
+/// The steps from an address to a usable cluster, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Step {
+    /// The address is not HOST:PORT, or the host does not resolve.
+    Name,
+    /// TCP was refused, or timed out.
+    Connection,
+    /// Something accepted the connection, and did not answer as a Kafka broker does.
+    Protocol,
+    /// A broker answered, and did not describe a cluster.
+    Metadata,
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Name => "name",
+            Self::Connection => "connection",
+            Self::Protocol => "protocol",
+            Self::Metadata => "metadata",
+        })
+    }
+}
+
+/// The address may be one that a broker advertised, so it is escaped for the terminal.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}: the {step} step failed: {cause}", address.escape_debug())]
+pub struct Error {
+    pub address: String,
+    pub step: Step,
+    pub cause: String,
+}
+
+impl Error {
+    pub(super) fn new(address: &str, step: Step, cause: impl fmt::Display) -> Self {
+        Self { address: address.to_owned(), step, cause: cause.to_string() }
+    }
+
+    /// What to try next.
+    pub fn hint(&self) -> &'static str {
+        match self.step {
+            Step::Name => "write the address as HOST:PORT, with a host that this machine can resolve",
+            Step::Connection => "check that the node runs, that its listeners have this port, and any firewall between",
+            Step::Protocol => "name a PLAINTEXT listener for clients, not the HTTP or the controller's port",
+            Step::Metadata => "name a broker's listener for clients, and check that the node has joined its cluster",
+        }
+    }
+}
