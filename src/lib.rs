@@ -11,6 +11,7 @@ pub mod controller;
 pub mod group;
 pub mod log;
 pub mod metadata;
+pub mod metrics;
 pub mod network;
 pub mod peer;
 pub mod protocol;
