@@ -21,5 +21,6 @@ pub mod record;
 pub mod replica;
 pub mod runtime;
 pub mod shard;
+pub mod sizing;
 pub mod transaction;
 pub mod types;

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod check;
+mod size;
 mod source;
 mod start;
 
@@ -21,6 +22,9 @@ enum Command {
     Start(source::SourceArgs),
     /// Print the effective settings and every problem with them, without starting anything
     Check(check::CheckArgs),
+    /// Work out a topic's partitions, or a link's socket buffers
+    #[command(subcommand)]
+    Size(size::SizeCommand),
 }
 
 /// Runs the command that the process's arguments name.
@@ -28,5 +32,6 @@ pub fn run() -> ExitCode {
     match Arguments::parse().command {
         Command::Start(source) => start::run(&source),
         Command::Check(args) => check::run(&args),
+        Command::Size(command) => size::run(&command),
     }
 }

@@ -19,7 +19,7 @@ pub struct SourceArgs {
     #[arg(value_name = "CONFIG")]
     config: Option<PathBuf>,
 
-    /// Start from a named set of settings: throughput, latency, durable or small
+    /// Start from a named set of settings: high-throughput, low-latency, high-durability or small
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
 

@@ -8,6 +8,7 @@ mod cleaning;
 mod coordinators;
 mod fetch;
 mod fetcher;
+mod growth;
 mod leaders;
 mod node;
 mod partition;
@@ -163,9 +164,10 @@ impl Shard {
         while !self.is_applying.get() {
             let Some(next) = self.update.borrow().next() else { return };
             self.update.replace(next.clone());
-            self.view.replace(Rc::new(next.view.clone()));
+            let before = self.view.replace(Rc::new(next.view.clone()));
             self.apply(&next, &mut FxHashMap::default());
             self.update_coordinators(&next);
+            self.warn_of_moved_keys(&before, &next);
         }
     }
 
