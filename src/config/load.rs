@@ -5,7 +5,7 @@
 
 use indexmap::IndexMap;
 
-use super::profile::PROFILES;
+use super::profile::{self, PROFILES, Profile};
 use super::table::{self, Key, Scope};
 use super::value::{canonical, shortened, suggestion};
 use super::{BrokerConfig, Origin, Problem, Problems, Settings, environment, file, rules};
@@ -128,7 +128,8 @@ impl Sources {
 
     /// The last entry for each key.
     fn winners(&self, problems: &mut Problems) -> IndexMap<String, Entry> {
-        let mut entries = problems.keep(self.profile_entries()).unwrap_or_default();
+        let profile = problems.keep(self.find_profile()).flatten();
+        let mut entries = Vec::new();
         if let Some((path, bytes)) = &self.file {
             entries.extend(file_entries(path, bytes, problems));
         }
@@ -137,6 +138,9 @@ impl Sources {
             entries.extend(key.map(|key| Entry::new(&key, value, Origin::Environment(name.clone()))));
         }
         entries.extend(self.overrides.iter().filter_map(|text| problems.keep(override_entry(text))));
+        if let Some(profile) = profile {
+            entries.splice(..0, profile.entries(profile::is_one_node(&entries)));
+        }
 
         let mut winners = IndexMap::<String, Entry>::new();
         for entry in entries {
@@ -152,15 +156,15 @@ impl Sources {
         winners
     }
 
-    fn profile_entries(&self) -> Result<Vec<Entry>, Problem> {
-        let Some(name) = &self.profile else { return Ok(Vec::new()) };
+    fn find_profile(&self) -> Result<Option<&'static Profile>, Problem> {
+        let Some(name) = &self.profile else { return Ok(None) };
         let Some(profile) = PROFILES.iter().find(|profile| profile.name == name) else {
             let known: String =
                 PROFILES.iter().map(|each| format!("\n    {:<18}{}", each.name, each.purpose)).collect();
             let problem = Problem::new("", &Origin::Default, format!("--profile {name}: there is no such profile"));
             return Err(problem.hint(format!("one of these{known}")));
         };
-        Ok(profile.settings.iter().map(|(key, value)| Entry::new(key, value, Origin::Profile(profile.name))).collect())
+        Ok(Some(profile))
     }
 
     fn cluster_id(&self) -> Result<Option<String>, Problem> {

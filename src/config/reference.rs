@@ -36,15 +36,17 @@ fn key_table(title: &str, keys: impl Iterator<Item = &'static Key>) -> String {
 
 fn generated() -> String {
     let mut text = format!("{MARKER}{REGENERATE} -->\n\n## Profiles\n\n");
-    text += "A profile is a starting point: measure it under your own load.\n\n| `--profile` | For | Sets |\n|---|---|---|\n";
+    text +=
+        "A profile is a starting point. [Sizing](sizing.md#profiles) has the client settings that go with each.\n\n";
+    text += "| `--profile` | For | Sets |\n|---|---|---|\n";
     for profile in PROFILES {
-        let pairs: Vec<_> = profile.settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        text += &format!(
-            "| `{}` | {} | {} |\n",
-            profile.name,
-            profile.purpose,
+        let [in_cluster, alone] = [false, true].map(|is_one_node| {
+            let entries = profile.entries(is_one_node);
+            let pairs: Vec<_> = entries.iter().map(|entry| format!("{}={}", entry.key, entry.value)).collect();
             code_list(pairs.iter().map(String::as_str))
-        );
+        });
+        let sets = if alone == in_cluster { alone } else { format!("{in_cluster}. On one node: {alone}") };
+        text += &format!("| `{}` | {} | {sets} |\n", profile.name, profile.purpose);
     }
 
     let is_ours = |key: &&Key| key.name.starts_with("ringway.");
