@@ -17,6 +17,7 @@ use crate::types::NodeId;
 /// Apache's numbers for the kinds of resource that have settings.
 pub const RESOURCE_TOPIC: i8 = 2;
 pub const RESOURCE_BROKER: i8 = 4;
+pub const RESOURCE_LOGGER: i8 = 8;
 
 /// Without an authorizer, anyone may do anything. These are bits 3 to 8 (read, write, create, delete, alter,
 /// describe), 10 and 11 (describe and alter settings).
@@ -126,6 +127,13 @@ pub fn missing_topic(name: &str) -> ApiError {
 
 pub fn invalid_request(message: impl Into<std::borrow::Cow<'static, str>>) -> ApiError {
     ApiError::new(ResponseError::InvalidRequest, message)
+}
+
+/// Refuses the name of a broker's resource unless it is this broker's id.
+pub fn check_own_id(context: &Context, name: &str) -> Result<NodeId, ApiError> {
+    let id = context.config().node_id;
+    let other = || invalid_request(format!("This is broker {id}. Name a broker by its id, and ask that broker."));
+    (name.trim().parse() == Ok(id.0)).then_some(id).ok_or_else(other)
 }
 
 /// The `error_code` and `error_message` fields of a result.

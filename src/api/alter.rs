@@ -5,24 +5,50 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
-use super::admin::{self, NO_TIMEOUT, RESOURCE_BROKER, RESOURCE_TOPIC, invalid_request};
+use super::admin::{self, NO_TIMEOUT, RESOURCE_BROKER, RESOURCE_LOGGER, RESOURCE_TOPIC, invalid_request};
+use super::{Context, loggers};
+use crate::config::dynamic_caveat;
 use crate::controller::{BrokerEdit, Command, ConfigEdit, Outcome, TopicEdit};
+use crate::metadata::Overrides;
 use crate::protocol::ApiError;
-use crate::types::NodeId;
 
 /// The type and the name of something that has settings.
 pub type Resource<'a> = (i8, &'a StrBytes);
+
+/// The most caveats in one answer's message.
+const CAVEATS_MAX: usize = 16;
+
+/// An `error_code` and an `error_message`. A change that succeeds has a message if it does not take effect at once.
+pub type Answer = (i16, Option<StrBytes>);
 
 /// Carries out each resource's edit, and gives each resource its result, once and in the request's order.
 pub async fn submit<'a>(
     context: &Context,
     edits: impl Iterator<Item = (Resource<'a>, Result<ConfigEdit, ApiError>)>,
     validate_only: bool,
-) -> IndexMap<Resource<'a>, Result<(), ApiError>> {
-    let mut results = IndexMap::new();
-    let edits = edits.inspect(|(resource, _)| drop(results.insert(*resource, Ok(()))));
-    let (brokers, topics): (Vec<_>, Vec<_>) = edits.partition(|((kind, _), _)| *kind == RESOURCE_BROKER);
+) -> IndexMap<Resource<'a>, Answer> {
+    let (mut results, mut distinct) = (IndexMap::new(), IndexMap::new());
+    for (resource, edit) in edits {
+        let repeated = |edit: &mut _| *edit = Err(invalid_request("The request names this more than once."));
+        distinct.entry(resource).and_modify(repeated).or_insert(edit);
+        results.insert(resource, Ok(None));
+    }
+    let (mut brokers, mut topics) = (Vec::new(), Vec::new());
+    for (resource @ (kind, name), edit) in distinct {
+        match kind {
+            RESOURCE_LOGGER => {
+                results[&resource] =
+                    edit.and_then(|edit| loggers::alter(context, name, edit, validate_only)).map(|()| None);
+            }
+            RESOURCE_BROKER => {
+                let checked = edit.and_then(|edit| broker_edit(context, name, edit));
+                results[&resource] = Ok(checked.as_ref().ok().and_then(|(_, caveats)| caveats.clone()));
+                brokers.push((resource, checked.map(|(edit, _)| edit)));
+            }
+            _ => topics.push((resource, edit)),
+        }
+        crate::runtime::yield_if_needed().await;
+    }
 
     let topics =
         topics.into_iter().map(|(resource, edit)| (resource, edit.and_then(|edit| topic_edit(resource, edit))));
@@ -32,15 +58,21 @@ pub async fn submit<'a>(
             tracing::info!("changed the settings of topic {}", topic.name);
             admin::warn_of_unused_keys(topic);
         }
-        results.insert(resource, result.map(drop));
+        results[&resource] = result.map(|_| None);
     }
 
-    let brokers =
-        brokers.into_iter().map(|(resource, edit)| (resource, edit.and_then(|edit| broker_edit(resource, edit))));
     let command = |brokers| Command::AlterBrokerConfigs { brokers, validate_only };
-    let unpack = |outcome| if let Outcome::Brokers(results) = outcome { Some(results) } else { None };
-    results.extend(admin::submit_each(context, NO_TIMEOUT, brokers, command, unpack).await);
-    results
+    let unpack = |outcome| if let Outcome::Each(results) = outcome { Some(results) } else { None };
+    for (resource, result) in admin::submit_each(context, NO_TIMEOUT, brokers, command, unpack).await {
+        if let Err(error) = result {
+            results[&resource] = Err(error);
+        }
+    }
+    let answer = |result| match result {
+        Ok(caveats) => (0, caveats),
+        refused => admin::error_fields(&refused),
+    };
+    results.into_iter().map(|(resource, result)| (resource, answer(result))).collect()
 }
 
 /// Refuses a list of changes in which a key comes twice.
@@ -65,10 +97,22 @@ fn topic_edit((kind, name): Resource<'_>, edit: ConfigEdit) -> Result<TopicEdit,
     }
 }
 
+/// Checks an edit against this node's own settings, and gives the caveats of the keys that it changes.
+///
 /// The empty name stands for the defaults of every broker.
-fn broker_edit((_, name): Resource<'_>, edit: ConfigEdit) -> Result<BrokerEdit, ApiError> {
-    match name.trim().parse().ok().and_then(NodeId::from_wire) {
-        None if !name.is_empty() => Err(invalid_request("Name a broker by its id, or leave the name empty for all.")),
-        broker => Ok(BrokerEdit { broker, edit }),
-    }
+fn broker_edit(context: &Context, name: &str, edit: ConfigEdit) -> Result<(BrokerEdit, Option<StrBytes>), ApiError> {
+    let broker = (!name.is_empty()).then(|| admin::check_own_id(context, name)).transpose()?;
+    let (edit, view, none) = (BrokerEdit { broker, edit }, context.shard.view(), Overrides::new());
+    let (stored, after) = (|scope| view.image.broker_overrides(scope).unwrap_or(&none), edit.result(&view.image)?);
+    let (cluster, node) = match broker {
+        Some(_) => (stored(None), &after),
+        None => (&after, stored(Some(context.config().node_id))),
+    };
+    view.config().check_dynamic(cluster, node).map_err(invalid_request)?;
+
+    let before = stored(broker);
+    let removed = before.keys().filter(|key| !after.contains_key(*key));
+    let changed = after.keys().filter(|key| before.get(*key) != after.get(*key)).chain(removed);
+    let caveats: Vec<_> = changed.filter_map(|key| dynamic_caveat(key)).take(CAVEATS_MAX).collect();
+    Ok((edit, (!caveats.is_empty()).then(|| caveats.join("; ").into())))
 }

@@ -6,7 +6,7 @@ use kafka_protocol::messages::alter_configs_request::AlterableConfig;
 use kafka_protocol::messages::alter_configs_response::AlterConfigsResourceResponse;
 use kafka_protocol::messages::{AlterConfigsRequest, AlterConfigsResponse};
 
-use super::{Context, admin, alter};
+use super::{Context, alter};
 use crate::controller::ConfigEdit;
 use crate::protocol::ApiError;
 
@@ -15,8 +15,7 @@ pub const VERSIONS: RangeInclusive<i16> = 0..=2;
 pub async fn handle(context: &Context, request: AlterConfigsRequest) -> AlterConfigsResponse {
     let edits = request.resources.iter().map(|it| ((it.resource_type, &it.resource_name), edit(&it.configs)));
     let mut response = AlterConfigsResponse::default();
-    for ((kind, name), result) in alter::submit(context, edits, request.validate_only).await {
-        let (error_code, error_message) = admin::error_fields(&result);
+    for ((kind, name), (error_code, error_message)) in alter::submit(context, edits, request.validate_only).await {
         let answer = AlterConfigsResourceResponse::default().with_resource_type(kind).with_resource_name(name.clone());
         response.responses.push(answer.with_error_code(error_code).with_error_message(error_message));
     }

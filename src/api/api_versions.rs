@@ -12,7 +12,7 @@ use super::{Context, SERVED};
 pub const VERSIONS: RangeInclusive<i16> = 0..=4;
 const NAMES_SOFTWARE_SINCE: i16 = 3;
 /// Apache's features, each at the level whose behaviour Ringway has. None can be changed. Level 27 is 4.1-IV1.
-const FEATURES: [(&str, i16); 4] =
+pub const FEATURES: [(&str, i16); 4] =
     [("eligible.leader.replicas.version", 1), ("group.version", 1), ("metadata.version", 27), ("transaction.version", 2)];
 
 pub async fn handle(context: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {

@@ -1,5 +1,6 @@
 //! What a handler knows beside its request.
 
+use std::cell::Cell;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use crate::metadata::Image;
 use crate::peer::CLIENT_ID_PREFIX;
 use crate::protocol::ApiError;
 use crate::quorum;
+use crate::quota::Allowance;
 use crate::runtime::{self, oneshot};
 use crate::shard::Shard;
 
@@ -28,6 +30,10 @@ pub struct Context {
     pub is_peer: bool,
     /// The connection's shard.
     pub shard: &'static Shard,
+    /// The client's quotas. A peer has none.
+    pub allowance: Option<Arc<Allowance>>,
+    /// How long the connection is not read after this request, because of them.
+    pub delay_ms: Cell<u64>,
 }
 
 impl Context {
@@ -35,7 +41,30 @@ impl Context {
         let client_id = request.head.client_id.clone().unwrap_or_default();
         let is_peer =
             client_id.starts_with(CLIENT_ID_PREFIX) && listener.name == shard.node.config.replication.listener;
-        Self { version: request.head.version, client_id, peer, listener, is_peer, shard }
+        let (allowance, delay_ms) = Default::default();
+        Self { version: request.head.version, client_id, peer, listener, is_peer, shard, allowance, delay_ms }
+    }
+
+    pub fn delay_by(&self, delay_ms: u64) {
+        self.delay_ms.update(|known_ms| known_ms.max(delay_ms));
+    }
+
+    /// Counts the time that the request has taken against `request_percentage`.
+    pub fn charge_time(&self) {
+        if let Some(allowance) = &self.allowance {
+            self.delay_by(self.shard.billing.pass_to(Some(allowance)));
+        }
+    }
+
+    /// Counts partitions that are to be created or deleted against `controller_mutation_rate`.
+    ///
+    /// A client that is in debt is refused if its version is `refusable_since` or later, and otherwise only delayed.
+    pub fn charge_mutations(&self, partitions: usize, refusable_since: i16) -> Result<(), ApiError> {
+        let Some(allowance) = self.allowance.as_ref().filter(|_| partitions > 0) else { return Ok(()) };
+        let spent = allowance.spend_mutations(partitions, self.version >= refusable_since, runtime::now().monotonic_ms);
+        self.delay_by(spent.unwrap_or_else(|delay_ms| delay_ms));
+        let message = "The client has spent its controller_mutation_rate. Try again after throttle_time_ms.";
+        spent.map(drop).map_err(|_| ApiError::new(ResponseError::ThrottlingQuotaExceeded, message))
     }
 
     /// Waits while unsent replies exceed their share. Produces may be waiting for a peer, so that never does.
@@ -45,8 +74,14 @@ impl Context {
         }
     }
 
+    /// The settings with which the node started.
     pub fn config(&self) -> &'static BrokerConfig {
         &self.shard.node.config
+    }
+
+    /// The settings with their dynamic changes.
+    pub fn config_in_force(&self) -> Arc<BrokerConfig> {
+        self.shard.view().config().clone()
     }
 
     pub fn image(&self) -> Arc<Image> {

@@ -7,13 +7,15 @@ use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicR
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
 use super::{Context, admin};
-use crate::controller::{Command, Growth};
+use crate::controller::{Command, Growth, REQUEST_PARTITIONS_MAX};
+use crate::protocol::ApiError;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=3;
+const QUOTA_ERROR_SINCE: i16 = 3;
 
 pub async fn handle(context: &Context, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
     let validate_only = request.validate_only;
-    let topics = request.topics.iter().map(|topic| (&topic.name, Ok(growth(topic))));
+    let topics = request.topics.iter().map(|topic| (&topic.name, charge(context, topic).map(|()| growth(topic))));
     let command = |topics| Command::CreatePartitions { topics, validate_only };
 
     let mut response = CreatePartitionsResponse::default();
@@ -26,6 +28,13 @@ pub async fn handle(context: &Context, request: CreatePartitionsRequest) -> Crea
         }
     }
     response
+}
+
+/// A growth that is sure to be refused costs nothing.
+fn charge(context: &Context, topic: &CreatePartitionsTopic) -> Result<(), ApiError> {
+    let present = context.image().topic(&topic.name).map(|known| known.partitions.len());
+    let added = present.and_then(|present| usize::try_from(topic.count).ok()?.checked_sub(present));
+    context.charge_mutations(added.filter(|added| *added <= REQUEST_PARTITIONS_MAX).unwrap_or(0), QUOTA_ERROR_SINCE)
 }
 
 fn growth(topic: &CreatePartitionsTopic) -> Growth {

@@ -10,15 +10,17 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::{Context, admin};
 use crate::config::ConfigEntry;
-use crate::controller::{Command, NewTopic, TopicSummary};
+use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX, TopicSummary};
+use crate::protocol::ApiError;
 
 pub const VERSIONS: RangeInclusive<i16> = 2..=7;
 
 const FIRST_VERSION_WITH_SETTINGS: i16 = 5;
+const QUOTA_ERROR_SINCE: i16 = 6;
 
 pub async fn handle(context: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let validate_only = request.validate_only;
-    let topics = request.topics.iter().map(|topic| (&topic.name, Ok(new_topic(topic))));
+    let topics = request.topics.iter().map(|topic| (&topic.name, charge(context, topic).map(|()| new_topic(topic))));
     let results = admin::submit_topics(context, request.timeout_ms, topics, |topics| Command::CreateTopics { topics, validate_only }).await;
 
     let mut response = CreateTopicsResponse::default();
@@ -34,6 +36,17 @@ pub async fn handle(context: &Context, request: CreateTopicsRequest) -> CreateTo
         }
     }
     response
+}
+
+/// A topic that is sure to be refused costs nothing.
+fn charge(context: &Context, topic: &CreatableTopic) -> Result<(), ApiError> {
+    let count = match topic.num_partitions {
+        _ if context.image().topic(&topic.name).is_some() => 0,
+        _ if !topic.assignments.is_empty() => topic.assignments.len(),
+        -1 => context.config().num_partitions as usize,
+        count => count.try_into().unwrap_or(0),
+    };
+    context.charge_mutations(if count <= REQUEST_PARTITIONS_MAX { count } else { 0 }, QUOTA_ERROR_SINCE)
 }
 
 fn new_topic(topic: &CreatableTopic) -> NewTopic {
@@ -71,5 +84,5 @@ fn describe(context: &Context, topic: &TopicSummary, room_bytes: &mut usize) -> 
             .with_is_sensitive(entry.sensitive)
     };
     answer
-        .with_configs(Some(context.config().describe_topic(&topic.overrides).into_iter().map(describe_entry).collect()))
+        .with_configs(Some(context.config_in_force().describe_topic(&topic.overrides).into_iter().map(describe_entry).collect()))
 }

@@ -16,6 +16,7 @@ pub const VERSIONS: RangeInclusive<i16> = 1..=6;
 
 /// Older clients do not know the code TOPIC_DELETION_DISABLED.
 const FIRST_VERSION_WITH_DISABLED_CODE: i16 = 3;
+const QUOTA_ERROR_SINCE: i16 = 5;
 
 pub async fn handle(context: &Context, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
     let by_name = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
@@ -44,9 +45,11 @@ fn topic_to_delete(context: &Context, name: Option<&TopicName>, id: Uuid) -> Res
         let kind = if is_old { ResponseError::InvalidRequest } else { ResponseError::TopicDeletionDisabled };
         return Err(ApiError::new(kind, "Topics cannot be deleted while delete.topic.enable is false."));
     }
-    match (name, id.is_nil()) {
-        (Some(name), true) => Ok(TopicRef::Name(name.to_string())),
-        (None, false) => Ok(TopicRef::Id(TopicId(id))),
-        _ => Err(admin::invalid_request("Give either the topic's name or its id.")),
-    }
+    let image = context.image();
+    let (topic, known) = match (name, id.is_nil()) {
+        (Some(name), true) => (TopicRef::Name(name.to_string()), image.topic(name)),
+        (None, false) => (TopicRef::Id(TopicId(id)), image.topic_by_id(TopicId(id))),
+        _ => return Err(admin::invalid_request("Give either the topic's name or its id.")),
+    };
+    context.charge_mutations(known.map_or(0, |known| known.partitions.len()), QUOTA_ERROR_SINCE).map(|()| topic)
 }

@@ -1,4 +1,4 @@
-//! DescribeConfigs, for topics and for this broker.
+//! DescribeConfigs, for topics, this broker, its loggers and the defaults of every broker.
 //!
 //! A few bytes ask for kilobytes here. So a repeated question is answered once, and the work has a limit.
 
@@ -12,11 +12,9 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
-use super::admin::{self, RESOURCE_BROKER, RESOURCE_TOPIC};
-use crate::config::{ConfigEntry, ConfigSource, Synonym, overlay_dynamic};
-use crate::metadata::Image;
-use crate::types::NodeId;
+use super::{Context, loggers};
+use super::admin::{self, RESOURCE_BROKER, RESOURCE_LOGGER, RESOURCE_TOPIC};
+use crate::config::{BrokerConfig, ConfigEntry, Synonym};
 use crate::protocol::ApiError;
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=4;
@@ -53,31 +51,22 @@ pub async fn handle(context: &Context, request: DescribeConfigsRequest) -> Descr
 }
 
 fn entries(context: &Context, kind: i8, name: &str) -> Result<Vec<ConfigEntry>, ApiError> {
-    let config = context.config();
+    let config = context.config_in_force();
     match kind {
         RESOURCE_TOPIC => match context.image().topic(name) {
             Some(topic) => Ok(config.describe_topic(&topic.overrides)),
             None => Err(admin::missing_topic(name)),
         },
         // The empty name asks for the defaults that were set for all brokers while they ran.
-        RESOURCE_BROKER if name.is_empty() => Ok(with_dynamic(Vec::new(), &context.image(), None)),
-        RESOURCE_BROKER if name.trim().parse() == Ok(config.node_id.0) => Ok(with_dynamic(config.describe_broker(), &context.image(), Some(config.node_id))),
-        RESOURCE_BROKER => Err(admin::invalid_request(format!(
-            "This is broker {}, which knows only its own settings.",
-            config.node_id
-        ))),
+        RESOURCE_BROKER if name.is_empty() => {
+            Ok(context.image().broker_overrides(None).map(BrokerConfig::describe_cluster).unwrap_or_default())
+        }
+        RESOURCE_BROKER => admin::check_own_id(context, name).map(|_| config.describe_broker()),
+        RESOURCE_LOGGER => loggers::describe(context, name),
         _ => {
             Err(admin::invalid_request(format!("Only topics and brokers have settings, not resources of type {kind}.")))
         }
     }
-}
-
-fn with_dynamic(mut entries: Vec<ConfigEntry>, image: &Image, broker: Option<NodeId>) -> Vec<ConfigEntry> {
-    let own = broker.and_then(|_| image.broker_overrides(broker));
-    for (overrides, source) in [(image.broker_overrides(None), ConfigSource::DynamicDefaultBroker), (own, ConfigSource::DynamicBroker)] {
-        overrides.into_iter().flatten().for_each(|(name, value)| overlay_dynamic(&mut entries, name, value, source));
-    }
-    entries
 }
 
 fn describe(entry: ConfigEntry, request: &DescribeConfigsRequest) -> DescribeConfigsResourceResult {

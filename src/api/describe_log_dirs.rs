@@ -1,8 +1,8 @@
-//! DescribeLogDirs: the room in each log folder, and the size of each partition in it.
+//! DescribeLogDirs: the room in each log folder, and the size of each partition in it, or on its way there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_log_dirs_response::{
@@ -11,6 +11,8 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
 
 use super::Context;
+use crate::log::Progress;
+use crate::shard::Partition;
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=4;
 
@@ -26,10 +28,11 @@ pub async fn handle(context: &Context, request: DescribeLogDirsRequest) -> Descr
         }
     };
     let questions = asked.iter().map(|(name, index)| Ok((view.by_name(name)?.owner(*index)?, ())));
-    let sizes = context
-        .shard
-        .ask_owners(questions, |partition, ()| async move { Ok((partition.folder().clone(), partition.size_bytes())) })
-        .await;
+    let look = |partition: Rc<Partition>, ()| async move {
+        let log = &partition.log;
+        Ok([Some(Progress { target: log.dir.disk(), size_bytes: log.size_bytes(), offset_lag: 0 }), log.move_progress()])
+    };
+    let replicas = context.shard.ask_owners(questions, look).await;
 
     let mut results = Vec::new();
     for disk in context.shard.node.storage.disks() {
@@ -39,10 +42,15 @@ pub async fn handle(context: &Context, request: DescribeLogDirsRequest) -> Descr
             continue;
         };
         let mut topics = BTreeMap::<&str, Vec<_>>::new();
-        for ((name, index), size) in asked.iter().zip(&sizes) {
-            if let Some((_, size_bytes)) = size.as_ref().ok().filter(|(folder, _)| Arc::ptr_eq(folder, &disk.folder)) {
-                let partition = DescribeLogDirsPartition::default().with_partition_index(*index);
-                topics.entry(name).or_default().push(partition.with_partition_size(*size_bytes as i64));
+        for ((name, index), replica) in asked.iter().zip(&replicas) {
+            for (copy, is_future) in replica.iter().flatten().zip([false, true]) {
+                if let Some(copy) = copy.filter(|copy| std::ptr::eq(copy.target, disk)) {
+                    let partition = DescribeLogDirsPartition::default()
+                        .with_partition_index(*index)
+                        .with_partition_size(copy.size_bytes as i64)
+                        .with_offset_lag(copy.offset_lag);
+                    topics.entry(name).or_default().push(partition.with_is_future_key(is_future));
+                }
             }
         }
         let topics = topics.into_iter().map(|(name, partitions)| {

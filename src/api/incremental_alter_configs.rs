@@ -20,8 +20,7 @@ const SUBTRACT: i8 = 3;
 pub async fn handle(context: &Context, request: IncrementalAlterConfigsRequest) -> IncrementalAlterConfigsResponse {
     let edits = request.resources.iter().map(|it| ((it.resource_type, &it.resource_name), edit(&it.configs)));
     let mut response = IncrementalAlterConfigsResponse::default();
-    for ((kind, name), result) in alter::submit(context, edits, request.validate_only).await {
-        let (error_code, error_message) = admin::error_fields(&result);
+    for ((kind, name), (error_code, error_message)) in alter::submit(context, edits, request.validate_only).await {
         let answer = AlterConfigsResourceResponse::default().with_resource_type(kind).with_resource_name(name.clone());
         response.responses.push(answer.with_error_code(error_code).with_error_message(error_message));
     }

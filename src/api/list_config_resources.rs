@@ -7,18 +7,18 @@ use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
 
 use super::Context;
-use super::admin::{RESOURCE_BROKER, RESOURCE_TOPIC, text};
+use super::admin::{RESOURCE_BROKER, RESOURCE_LOGGER, RESOURCE_TOPIC, text};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=1;
 
-/// Loggers, client metrics subscriptions and groups. Apache knows these types, and here none of them has settings.
-const RESOURCES_WITHOUT_SETTINGS: [i8; 3] = [8, 16, 32];
+/// Client metrics subscriptions and groups. Apache knows these types, and here neither has settings.
+const RESOURCES_WITHOUT_SETTINGS: [i8; 2] = [16, 32];
 
 pub async fn handle(context: &Context, request: ListConfigResourcesRequest) -> ListConfigResourcesResponse {
     let mut response = ListConfigResourcesResponse::default();
     let kinds = request.resource_types;
     let is_known =
-        |kind| matches!(kind, RESOURCE_TOPIC | RESOURCE_BROKER) || RESOURCES_WITHOUT_SETTINGS.contains(&kind);
+        |kind| matches!(kind, RESOURCE_TOPIC | RESOURCE_BROKER | RESOURCE_LOGGER) || RESOURCES_WITHOUT_SETTINGS.contains(&kind);
     if !kinds.iter().copied().all(is_known) {
         return response.with_error_code(ResponseError::UnsupportedVersion.code());
     }
@@ -27,8 +27,8 @@ pub async fn handle(context: &Context, request: ListConfigResourcesRequest) -> L
     let is_asked = |kind| context.version > 0 && (kinds.is_empty() || kinds.contains(&kind));
     let resource = |kind, name: &str| ConfigResource::default().with_resource_type(kind).with_resource_name(text(name));
     let (image, resources) = (context.image(), &mut response.config_resources);
-    if is_asked(RESOURCE_BROKER) {
-        resources.extend(image.brokers().map(|broker| resource(RESOURCE_BROKER, &broker.id.to_string())));
+    for kind in [RESOURCE_LOGGER, RESOURCE_BROKER].into_iter().filter(|kind| is_asked(*kind)) {
+        resources.extend(image.brokers().map(|broker| resource(kind, &broker.id.to_string())));
     }
     if is_asked(RESOURCE_TOPIC) {
         resources.extend(image.topics().map(|topic| resource(RESOURCE_TOPIC, &topic.name)));

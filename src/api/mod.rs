@@ -6,6 +6,7 @@ mod context;
 mod coordinators;
 mod fetch;
 mod hints;
+mod loggers;
 mod output;
 pub mod produce;
 mod transactions;
@@ -41,8 +42,21 @@ pub enum Refusal {
     Unencodable(#[from] EncodeError),
 }
 
-fn request_name(api_key: i16) -> String {
+pub fn request_name(api_key: i16) -> String {
     ApiKey::try_from(api_key).map_or_else(|()| format!("request {api_key}"), |key| format!("{key:?}"))
+}
+
+/// How a request's answer tells a client of its delay. These two have no field for that, and draw none.
+macro_rules! throttle_of {
+    (DescribeQuorumRequest) => {
+        None
+    };
+    (WriteTxnMarkersRequest) => {
+        None
+    };
+    ($request:ident) => {
+        Some(|response: &mut <messages::$request as Message>::Response, delay_ms| response.throttle_time_ms = delay_ms)
+    };
 }
 
 /// Declares the modules of the plain requests, the table of all that are served, and the dispatch.
@@ -59,7 +73,9 @@ macro_rules! requests {
         async fn dispatch(context: &Context, request: Request, output: &mut Output) -> Result<(), Refusal> {
             match request.head.api_key {
                 // Boxed, or every connection's task would be as large as the largest handler.
-                $(messages::$request::KEY => Box::pin(run(context, request, output, $module::handle)).await,)*
+                $(messages::$request::KEY => {
+                    Box::pin(run(context, request, output, $module::handle, throttle_of!($request))).await
+                })*
                 api_key => Err(Refusal::NotServed { api_key, version: request.head.version }),
             }
         }
@@ -69,8 +85,10 @@ macro_rules! requests {
 requests! {
     add_offsets_to_txn: AddOffsetsToTxnRequest,
     add_partitions_to_txn: AddPartitionsToTxnRequest,
+    alter_client_quotas: AlterClientQuotasRequest,
     alter_configs: AlterConfigsRequest,
     alter_partition_reassignments: AlterPartitionReassignmentsRequest,
+    alter_replica_log_dirs: AlterReplicaLogDirsRequest,
     api_versions: ApiVersionsRequest,
     consumer_group_describe: ConsumerGroupDescribeRequest,
     consumer_group_heartbeat: ConsumerGroupHeartbeatRequest,
@@ -79,6 +97,7 @@ requests! {
     delete_groups: DeleteGroupsRequest,
     delete_records: DeleteRecordsRequest,
     delete_topics: DeleteTopicsRequest,
+    describe_client_quotas: DescribeClientQuotasRequest,
     describe_cluster: DescribeClusterRequest,
     describe_configs: DescribeConfigsRequest,
     describe_groups: DescribeGroupsRequest,
@@ -108,6 +127,7 @@ requests! {
     sync_group: SyncGroupRequest,
     txn_offset_commit: TxnOffsetCommitRequest,
     unregister_broker: UnregisterBrokerRequest,
+    update_features: UpdateFeaturesRequest,
     write_txn_markers: WriteTxnMarkersRequest,
 }
 
@@ -160,10 +180,16 @@ async fn run<R: Message>(
     Request { head, frame }: Request,
     output: &mut Output,
     handle: impl AsyncFnOnce(&Context, R) -> R::Response,
+    throttle: Option<fn(&mut R::Response, i32)>,
 ) -> Result<(), Refusal> {
     let (request, _permit) = decode(&context.shard.node.memory, frame, head.version, context.is_peer).await?;
     context.room_for_reply().await;
-    output.respond(head.correlation_id, head.version, &handle(context, request).await)
+    let mut response = handle(context, request).await;
+    if let Some(throttle) = throttle {
+        context.charge_time();
+        throttle(&mut response, context.delay_ms.get() as i32);
+    }
+    output.respond(head.correlation_id, head.version, &response)
 }
 
 /// Decodes a request once there is memory for its elements, and for their answers.

@@ -194,6 +194,16 @@ impl PendingProduce {
         self.owners.extend(appends.into_iter().map(|(owner, appends)| shard.append_on(owner, acks, appends)));
     }
 
+    /// Whether the client waits for an answer.
+    pub fn is_answered(&self) -> bool {
+        self.acks != 0
+    }
+
+    /// Has the answer say that the client is over its quota.
+    pub fn throttle(&mut self, delay_ms: u64) {
+        self.response.throttle_time_ms = delay_ms as i32;
+    }
+
     /// Ready once every batch is acknowledged or refused.
     pub fn poll_written(&mut self, context: &mut Context<'_>) -> Poll<()> {
         while let Some(owner) = self.owners.last_mut() {

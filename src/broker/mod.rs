@@ -1,5 +1,6 @@
 //! Starting and stopping a node.
 
+mod changes;
 mod events;
 mod join;
 mod plan;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use signal_hook::consts::SIGXFSZ;
 
+use self::changes::Changes;
 use self::events::{Event, Events};
 use crate::config::BrokerConfig;
 use crate::log::folder::FolderError;
@@ -21,7 +23,7 @@ use crate::network::BindError;
 use crate::quorum::QuorumError;
 use crate::runtime::StartError;
 
-/// How soon the controller hears of a log folder that has failed.
+/// How soon the controller hears of a log folder that has failed, and the log of a changed setting.
 const FOLDER_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Why a node did not start, or did not stop cleanly. Each says what to do about it.
@@ -55,12 +57,14 @@ pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
     if !config.cluster.is_broker {
         return run_controller(&config, &events);
     }
-    let Some(running) = start::start(config, &events)? else { return Ok(()) };
+    let Some(mut running) = start::start(config, &events)? else { return Ok(()) };
     while running.is_serving && !matches!(events.next_within(FOLDER_CHECK_INTERVAL)?, Some(Event::Signal)) {
-        let failed = running.placement.lock().expect("a panic aborts").unreported_failures();
+        let failed = running.node.placement().unreported_failures();
         if !failed.is_empty() {
             running.quorum.report_offline(failed);
         }
+        running.changes.follow(&running.node.newest_image());
+        running.census.close_surplus();
     }
     stop::stop(running, &events)
 }
@@ -69,7 +73,10 @@ pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
 fn run_controller(config: &Arc<BrokerConfig>, events: &Events) -> Result<(), BrokerError> {
     let Some(joined) = join::join(config, events)? else { return Ok(()) };
     tracing::info!("ready, as a controller only");
-    while !matches!(events.next()?, Event::Signal) {}
+    let mut changes = Changes::begin(config, &joined.quorum.image());
+    while !matches!(events.next_within(FOLDER_CHECK_INTERVAL)?, Some(Event::Signal)) {
+        changes.follow(&joined.quorum.image());
+    }
     stop::resign(&joined.quorum, events)?;
     joined.quorum.stop();
     tracing::info!("stopped");

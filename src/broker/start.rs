@@ -8,18 +8,21 @@ use std::time::Instant;
 use tracing::{error, info, warn};
 
 use super::BrokerError;
+use super::changes::Changes;
 use super::events::{Event, Events};
 use super::join::{Joined, join};
 use super::plan::{Machine, Plan};
 use crate::config::BrokerConfig;
 use crate::controller::{Command, Loss};
 use crate::log::folder::Folders;
+use crate::log::moving;
 use crate::log::recovery::Recovered;
 use crate::log::startup::{Held, Losses, RecoveryError, recover_all};
 use crate::log::storage::{Limits, Storage};
 use crate::metadata::Image;
 use crate::network::{self, Census};
 use crate::quorum::{Milestone, Quorum};
+use crate::quota::Ledger;
 use crate::runtime::lanes::{Doorbell, Lanes};
 use crate::runtime::{self, Budget, ShardThread};
 use crate::shard::{Memory, Node, Paces, Placement, Shard};
@@ -30,7 +33,8 @@ pub struct Running {
     pub quorum: Quorum,
     /// Holds the folders' locks.
     pub folders: Folders,
-    pub placement: Arc<Mutex<Placement>>,
+    pub census: &'static Census,
+    pub changes: Changes,
     /// False if a signal came first.
     pub is_serving: bool,
 }
@@ -38,18 +42,28 @@ pub struct Running {
 /// Gives `None` if a signal came before the node had joined its cluster.
 pub fn start(config: Arc<BrokerConfig>, events: &Events) -> Result<Option<Running>, BrokerError> {
     let began = Instant::now();
-    let plan = Plan::new(&config, &Machine::inspect())?;
-    let threads = plan.shard_cpus.iter().enumerate().map(|(index, cpu)| ShardThread::start(index, *cpu));
-    let threads = threads.collect::<Result<Vec<_>, _>>()?;
+    let (machine, mut threads) = (Machine::inspect(), Vec::new());
+    start_threads(&mut threads, &Plan::new(&config, &machine)?)?;
     let Some(Joined { quorum, folders, bound, broker_epoch }) = join(&config, events)? else { return Ok(None) };
+
+    // The dynamic settings are known only now, and may give another number of shards.
+    let image = quorum.image();
+    let changes = Changes::begin(&config, &image);
+    let config = image.config().cloned().unwrap_or(config);
+    let plan = Plan::new(&config, &machine)?;
+    start_threads(&mut threads, &plan)?;
     announce(&plan, &folders);
 
-    let image = quorum.image();
     let broker_epoch = broker_epoch.expect("a broker registers");
     let report = |losses| report_losses(&quorum, &image, (config.node_id, broker_epoch), losses);
+    let held_name = |id| {
+        let topic =
+            image.partition(id).filter(|it| it.replicas.contains(&config.node_id)).and(image.topic_by_id(id.topic));
+        topic.map(|topic| topic.name.clone())
+    };
+    let moves = moving::recover(&folders.data, held_name)?;
     let recovered = recover(&config, &plan, &folders, &image, report)?;
     let (lanes, doorbells) = Lanes::new(threads.len(), config.queued_max_requests)?;
-    let node = share(&config, &plan, &folders, lanes, &quorum, broker_epoch)?;
     let (partitions, stored) = (image.partition_count(), recovered.len());
     let stored_on = |id| {
         folders
@@ -58,18 +72,28 @@ pub fn start(config: Arc<BrokerConfig>, events: &Events) -> Result<Option<Runnin
             .position(|folder| Some(&folder.path) == recovered.get(&id).map(|log: &Recovered| &log.dir.folder.path))
     };
     let placed = Placement::new(&config, lanes, folders.data.clone(), image.clone(), stored_on);
-    start_shards(node, threads, doorbells, &placed, recovered);
-    let placement = Arc::new(Mutex::new(placed));
-    let outlet = placement.clone();
+    let outlet = Arc::new(Mutex::new(placed));
+    let node = share(&config, &plan, &folders, lanes, &quorum, broker_epoch, outlet.clone())?;
+    start_shards(node, threads, doorbells, &node.placement(), recovered);
+    node.resume_moves(moves);
     quorum.serve(&image, Box::new(move |image, delta| outlet.lock().expect("a panic aborts").publish(image, delta)));
 
     let is_serving = matches!(events.next()?, Event::Reached(Milestone::Serving));
+    let census = Census::new(node, plan.sockets_max);
     if is_serving {
-        let census = Census::new(&config, lanes.shards().len(), plan.sockets_max);
         bound.into_iter().try_for_each(|(listener, socket)| network::accept(lanes, socket, listener, census))?;
         info!("ready in {} ms, with {partitions} partitions, {stored} of them on disk", began.elapsed().as_millis());
     }
-    Ok(Some(Running { node, quorum, folders, placement, is_serving }))
+    Ok(Some(Running { node, quorum, folders, census, changes, is_serving }))
+}
+
+/// Starts or ends threads until there is one for each shard of `plan`.
+fn start_threads(threads: &mut Vec<ShardThread>, plan: &Plan) -> Result<(), BrokerError> {
+    threads.truncate(plan.shard_cpus.len());
+    for (index, cpu) in plan.shard_cpus.iter().enumerate().skip(threads.len()) {
+        threads.push(ShardThread::start(index, *cpu)?);
+    }
+    Ok(())
 }
 
 fn announce(plan: &Plan, folders: &Folders) {
@@ -143,6 +167,7 @@ fn share(
     lanes: &'static Lanes,
     quorum: &Quorum,
     broker_epoch: BrokerEpoch,
+    placement: Arc<Mutex<Placement>>,
 ) -> Result<&'static Node, BrokerError> {
     let memory = Memory::new(plan.memory_bytes, plan.shard_cpus.len(), config);
     let limits = Limits {
@@ -151,6 +176,7 @@ fn share(
         caches: memory.caches,
         open_segments_per_shard: plan.open_segments_per_shard,
         inflated_max_bytes: memory.inflated_max_bytes,
+        move_threads: config.settings.optional::<i32>("num.replica.alter.log.dirs.threads").map(|n| n.max(1) as usize),
     };
     Ok(Box::leak(Box::new(Node {
         config: config.clone(),
@@ -162,6 +188,8 @@ fn share(
         session_slots: Budget::new(config.fetch_session_slots),
         producer_ids: Mutex::new(0..0),
         paces: Paces::default(),
+        ledger: Ledger::new(&config.settings),
+        placement,
     })))
 }
 

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::source::{EXIT_BAD_SETTINGS, SourceArgs};
-use crate::broker;
+use crate::{broker, logging};
 
 pub fn run(source: &SourceArgs) -> ExitCode {
     let loaded = match source.load() {
@@ -13,12 +13,15 @@ pub fn run(source: &SourceArgs) -> ExitCode {
             return ExitCode::from(EXIT_BAD_SETTINGS);
         }
     };
-    // A closed or full standard output is no reason to stop serving.
-    tracing_subscriber::fmt().with_target(false).log_internal_errors(false).init();
+    logging::start(&loaded.config.settings);
+    let is_json = logging::is_json(&loaded.config.settings);
     loaded.warning_lines().iter().for_each(|line| tracing::warn!("{line}"));
     match broker::run(loaded.config) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
+            if is_json {
+                tracing::error!("{error}");
+            }
             eprintln!("error: {error}");
             ExitCode::FAILURE
         }

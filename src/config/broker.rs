@@ -117,6 +117,8 @@ pub struct BrokerConfig {
     pub topic_defaults: Arc<TopicConfig>,
     /// Every key as text, with its origin.
     pub settings: Settings,
+    /// Why some dynamic settings are not in force on this node.
+    pub ignored: Vec<String>,
 }
 
 impl Default for BrokerConfig {
@@ -204,6 +206,7 @@ impl BrokerConfig {
             transactions: Arc::new(TransactionConfig::new(&settings)),
             topic_defaults: Arc::new(topic::defaults(&settings)),
             settings,
+            ignored: Vec::new(),
         })
     }
 }

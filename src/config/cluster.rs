@@ -80,7 +80,7 @@ pub struct ReplicationConfig {
     pub high_watermark_checkpoint_interval_ms: u64,
     /// Whether `replica.selector.class` is Apache's rack-aware one.
     pub is_rack_aware: bool,
-    /// `leader.replication.throttled.rate`, in bytes per second. A dynamic setting wins.
+    /// `leader.replication.throttled.rate`, in bytes per second.
     pub leader_throttled_rate: Option<u64>,
     /// `follower.replication.throttled.rate`, likewise.
     pub follower_throttled_rate: Option<u64>,

@@ -15,12 +15,14 @@ pub enum ConfigSource {
     DynamicDefaultBroker = 3,
     StaticBroker = 4,
     Default = 5,
+    DynamicLogger = 6,
 }
 
 /// The type of a key's value. The number is the wire's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i8)]
 pub enum ConfigType {
+    Unknown = 0,
     Boolean = 1,
     String = 2,
     Int = 3,
@@ -63,10 +65,25 @@ impl ConfigEntry {
             source: synonyms.first().map_or(ConfigSource::Default, |winner| winner.source),
             synonyms,
             config_type: key.config_type,
-            read_only: key.scope == Scope::Broker && !key.dynamic,
+            read_only: key.scope == Scope::Broker && !key.is_changeable(),
             sensitive: key.is_secret(),
             doc: key.doc,
         }
+    }
+
+    /// An entry that no row of the table describes.
+    pub fn untyped(name: &str, value: Option<String>, source: ConfigSource) -> Self {
+        let (name, synonyms, config_type) = (name.to_owned(), Vec::new(), ConfigType::Unknown);
+        Self { name, value, source, synonyms, config_type, read_only: false, sensitive: false, doc: None }
+    }
+
+    /// The value of an unknown key might be a secret.
+    fn of_broker(name: &str, value: Option<&str>, synonyms: Vec<Synonym>) -> Self {
+        let Some(key) = table::find_with_listener_prefix(name) else {
+            let source = synonyms.first().map_or(ConfigSource::Default, |winner| winner.source);
+            return Self { synonyms, read_only: true, sensitive: true, ..Self::untyped(name, None, source) };
+        };
+        Self::new(key, name, value.map(str::to_owned), synonyms)
     }
 }
 
@@ -91,46 +108,43 @@ impl BrokerConfig {
     pub fn describe_broker(&self) -> Vec<ConfigEntry> {
         let settings = &self.settings;
         let describe = |name: &str| {
-            let key = table::find_with_listener_prefix(name)?;
-            let mut names = vec![name];
-            if name != key.name {
+            let (key, mut names) = (table::find_with_listener_prefix(name), vec![name]);
+            if let Some(key) = key.filter(|key| key.name != name) {
                 names.push(key.name);
             } else if let Some(heir) = table::heir(name) {
                 names.extend(heir.inherits.iter().skip_while(|other| **other != name).skip(1));
             }
-            Some(ConfigEntry::new(key, name, settings.text(name).map(str::to_owned), synonyms(settings, &names)))
+            ConfigEntry::of_broker(name, settings.own(name).or_else(|| key?.default), synonyms(settings, &names))
         };
         let keys = table::keys(Scope::Broker).iter().filter(|key| !key.internal || settings.is_set(key.name));
         let overrides = settings.names().filter(|name| table::find(Scope::Broker, name).is_none());
-        keys.map(|key| key.name).chain(overrides).filter_map(describe).collect()
+        keys.map(|key| key.name).chain(overrides).map(describe).collect()
+    }
+
+    /// The keys that were set for the whole cluster, whatever this node has of its own.
+    pub fn describe_cluster(written: &BTreeMap<String, String>) -> Vec<ConfigEntry> {
+        let describe = |(name, text): (&String, &String)| {
+            ConfigEntry::of_broker(name, Some(text), vec![synonym(name, text, ConfigSource::DynamicDefaultBroker)])
+        };
+        written.iter().map(describe).collect()
     }
 }
 
-/// Puts a value that was set while the broker ran ahead of those that `entries` has for its key.
-pub fn overlay_dynamic(entries: &mut Vec<ConfigEntry>, name: &str, value: &str, source: ConfigSource) {
-    let Some(key) = table::find(Scope::Broker, name) else { return };
-    let mut synonyms = vec![Synonym { name: name.to_owned(), value: Some(value.to_owned()), source }];
-    synonyms.extend(entries.extract_if(.., |entry| entry.name == name).flat_map(|entry| entry.synonyms));
-    entries.push(ConfigEntry::new(key, name, Some(value.to_owned()), synonyms));
+fn synonym(name: &str, value: &str, source: ConfigSource) -> Synonym {
+    let is_secret = table::find_with_listener_prefix(name).is_none_or(Key::is_secret);
+    Synonym { name: name.to_owned(), value: (!is_secret).then(|| value.to_owned()), source }
 }
 
-/// What is set under `names`, then their defaults.
+/// What each source says under `names`, from the node's own dynamic settings to the defaults.
 ///
 /// As on Apache, the list starts at the first entry for the first name. So a topic whose
 /// retention comes from `log.retention.hours` has no synonyms, and reports a default.
 fn synonyms(settings: &Settings, names: &[&str]) -> Vec<Synonym> {
-    let synonym = |name: &str, value: &str, source| {
-        let is_secret = table::find_with_listener_prefix(name).is_none_or(Key::is_secret);
-        Synonym { name: name.to_owned(), value: (!is_secret).then(|| value.to_owned()), source }
-    };
-    let set = names.iter().filter(|name| settings.is_set(name));
-    let set = set.filter_map(|name| Some(synonym(name, settings.text(name)?, ConfigSource::StaticBroker)));
-    let defaults = names.iter().filter_map(|name| {
-        let key = table::find(Scope::Broker, name)?;
-        let default = if settings.is_set(name) { key.default } else { settings.text(name) };
-        Some(synonym(name, default?, ConfigSource::Default))
-    });
-    set.chain(defaults).skip_while(|entry| entry.name != names[0]).collect()
+    use ConfigSource::*;
+    let from =
+        |source| names.iter().filter_map(move |name| Some(synonym(name, settings.in_source(name, source)?, source)));
+    let all = [DynamicBroker, DynamicDefaultBroker, StaticBroker, Default].into_iter().flat_map(from);
+    all.skip_while(|entry| entry.name != names[0]).collect()
 }
 
 #[cfg(test)]

@@ -28,6 +28,8 @@ pub enum Origin {
     /// The variable's name.
     Environment(String),
     CommandLine,
+    /// Set while the node ran, for it or for the whole cluster.
+    Dynamic,
 }
 
 impl Origin {
@@ -54,6 +56,7 @@ impl fmt::Display for Origin {
             Self::File { path, line: None } => formatter.write_str(path),
             Self::Environment(name) => formatter.write_str(name),
             Self::CommandLine => formatter.write_str("--set"),
+            Self::Dynamic => formatter.write_str("dynamic"),
         }
     }
 }

@@ -226,8 +226,7 @@ fn override_entry(text: &str) -> Result<Entry, Problem> {
 
 /// The warning for a valid entry that has no effect.
 fn unsupported(entry: &Entry, key: &Key) -> Option<Problem> {
-    let per_listener = (key.name != entry.key).then_some("Ringway has no settings for single listeners yet");
-    let reason = key.unsupported.or(per_listener)?;
+    let reason = key.unsupported_as(&entry.key)?;
     let message = format!("{} is stored but not acted on: {reason}", entry.key);
     Some(Problem { is_unsupported: true, ..Problem::new(&entry.key, &entry.origin, message) })
 }
@@ -297,7 +296,7 @@ mod tests {
         for (text, words) in [
             ("retention.ms=1", "whose default is set with log.retention.ms"),
             ("remote.log.reader.threads=1", "no tiered storage"),
-            ("listener.name.a.max.connections=1", "single listeners"),
+            ("listener.name.a.num.network.threads=1", "single listeners"),
             ("log.retention.ms=1\nlog.retention.hours=1", "because log.retention.ms is set"),
             ("num.partitions=1\nnum.partitions=2", "replaces the value at server.properties:2"),
         ] {

@@ -9,6 +9,7 @@
 mod broker;
 mod cluster;
 mod describe;
+mod dynamic;
 mod environment;
 mod error;
 mod file;
@@ -28,7 +29,8 @@ mod value;
 
 pub use broker::{BrokerConfig, IoMode, Listener};
 pub use cluster::{Address, ClusterConfig, Founder, ReplicationConfig};
-pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym, overlay_dynamic};
+pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym};
+pub use dynamic::{broker_list_default, check_dynamic_key, dynamic_caveat};
 pub use error::{ConfigError, Origin, Problem, Problems};
 pub use groups::{Assignor, GroupConfig};
 pub use load::{Loaded, Sources};

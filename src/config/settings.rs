@@ -3,13 +3,13 @@
 //! Every value held is canonical, so the typed readers cannot fail. They take names that are
 //! written in the code, and panic on one that the table lacks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
 use super::table::{self, Key, Scope};
 use super::value::unit_ms;
-use super::{Origin, Problem};
+use super::{ConfigSource, Origin, Problem};
 
 /// What is printed in place of a secret.
 const HIDDEN: &str = "[hidden]";
@@ -18,6 +18,9 @@ const HIDDEN: &str = "[hidden]";
 #[derive(Clone, Default)]
 pub struct Settings {
     values: BTreeMap<String, (String, Origin)>,
+    /// What was set while the node ran, for it alone and for the whole cluster. Only here may a key be unknown.
+    for_node: BTreeMap<String, String>,
+    for_cluster: BTreeMap<String, String>,
 }
 
 /// One line of `ringway check`.
@@ -42,9 +45,54 @@ impl Settings {
         }
     }
 
+    pub(super) fn with_dynamic(
+        &self,
+        for_cluster: BTreeMap<String, String>,
+        for_node: BTreeMap<String, String>,
+    ) -> Self {
+        Self { values: self.values.clone(), for_node, for_cluster }
+    }
+
     /// The value of a broker key, or `None` when it has none.
     pub fn text(&self, name: &str) -> Option<&str> {
-        self.values.get(name).map(|(value, _)| value.as_str()).or_else(|| table::known(Scope::Broker, name).default)
+        self.own(name).or_else(|| table::known(Scope::Broker, name).default)
+    }
+
+    /// The number of a key that was set for one listener.
+    pub fn for_listener<T: FromStr>(&self, listener: &str, name: &str) -> Option<T> {
+        self.own(&format!("listener.name.{}.{name}", listener.to_ascii_lowercase())).map(|text| typed(name, text))
+    }
+
+    /// The dynamic settings that win, by name. A secret is hidden, and so is the value of an unknown key.
+    pub fn dynamic(&self) -> BTreeMap<String, String> {
+        let shown = |(name, value): (&String, &String)| {
+            let is_secret = table::find_with_listener_prefix(name).is_none_or(Key::is_secret);
+            (name.clone(), if is_secret { HIDDEN } else { value }.to_owned())
+        };
+        self.for_cluster.iter().chain(&self.for_node).map(shown).collect()
+    }
+
+    /// What one source says of a key, whether or not it wins.
+    pub(super) fn in_source(&self, name: &str, source: ConfigSource) -> Option<&str> {
+        let fixed = |is_set| self.values.get(name).filter(|(_, origin)| (*origin != Origin::Default) == is_set);
+        match source {
+            ConfigSource::DynamicBroker => self.for_node.get(name).map(String::as_str),
+            ConfigSource::DynamicDefaultBroker => self.for_cluster.get(name).map(String::as_str),
+            ConfigSource::StaticBroker => fixed(true).map(|(value, _)| value.as_str()),
+            ConfigSource::Default => {
+                fixed(false).map(|(value, _)| value.as_str()).or_else(|| table::find(Scope::Broker, name)?.default)
+            }
+            ConfigSource::DynamicTopic | ConfigSource::DynamicLogger => None,
+        }
+    }
+
+    /// The value that wins, unless that is the table's.
+    pub(super) fn own(&self, name: &str) -> Option<&str> {
+        self.changed(name).or_else(|| self.values.get(name).map(|(value, _)| value)).map(String::as_str)
+    }
+
+    fn changed(&self, name: &str) -> Option<&String> {
+        self.for_node.get(name).or_else(|| self.for_cluster.get(name))
     }
 
     /// The number or boolean of a broker key that may have none.
@@ -68,6 +116,9 @@ impl Settings {
     }
 
     pub(super) fn origin(&self, name: &str) -> &Origin {
+        if self.changed(name).is_some() {
+            return &Origin::Dynamic;
+        }
         self.values.get(name).map_or(&Origin::Default, |(_, origin)| origin)
     }
 
@@ -101,6 +152,8 @@ impl Settings {
     /// Every key that has a value, by name. A time that may be set in several units is also given in milliseconds.
     pub fn effective(&self) -> Vec<Effective> {
         let mut values = self.values.clone();
+        let dynamic = self.for_cluster.iter().chain(&self.for_node);
+        values.extend(dynamic.map(|(name, value)| (name.clone(), (value.clone(), Origin::Dynamic))));
         for key in table::keys(Scope::Topic).iter().filter(|key| key.inherits.len() > 1) {
             if let (Some(giver), Some(value)) = (self.giver(key), self.topic_default(key)) {
                 values.insert(key.inherits[0].to_owned(), (value, self.origin(giver).clone()));
@@ -113,7 +166,7 @@ impl Settings {
         }
         let line = |(name, (value, origin)): (String, (String, Origin))| {
             let key = table::find_with_listener_prefix(&name)?;
-            let is_acted_on = key.name == name && key.unsupported.is_none();
+            let is_acted_on = key.unsupported_as(&name).is_none();
             Some(Effective {
                 key: name,
                 value: if key.is_secret() { HIDDEN.to_owned() } else { value },
@@ -126,7 +179,8 @@ impl Settings {
 
     /// The names that hold a value of their own, listener overrides among them.
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
-        self.values.keys().map(String::as_str)
+        let names = self.values.keys().chain(self.for_node.keys()).chain(self.for_cluster.keys());
+        names.map(String::as_str).collect::<BTreeSet<_>>().into_iter()
     }
 }
 

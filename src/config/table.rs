@@ -17,10 +17,12 @@ use super::ConfigType;
 /// A longer name is no misspelling of a key, and comparing it with every key would be slow.
 const NEAREST_NAME_MAX_BYTES: usize = 128;
 
+/// The keys that are acted on as `listener.name.<listener>.<key>` too.
+const LISTENER_KEYS: [&str; 2] = ["max.connection.creation.rate", "max.connections"];
+
 /// The words of the `support` column other than `acted`, each with the reason that a warning gives.
 pub(super) const MISSING_FEATURES: &[(&str, &str)] = &[
     ("security", "Ringway has no TLS, SASL or ACLs yet"),
-    ("quotas", "Ringway has no quotas yet"),
     ("metrics", "Ringway has no metrics reporters yet"),
     ("share", "Ringway has no share groups or streams groups yet"),
     ("tiering", "Ringway has no tiered storage yet"),
@@ -84,6 +86,12 @@ impl Key {
             inherits: inherits.split_terminator(',').collect(),
             doc: (!doc.is_empty()).then_some(doc),
         }
+    }
+
+    /// Why the key has no effect under `name`, which may have a listener's prefix.
+    pub fn unsupported_as(&self, name: &str) -> Option<&'static str> {
+        let is_for_all = self.name != name && !LISTENER_KEYS.contains(&self.name);
+        self.unsupported.or(is_for_all.then_some("Ringway cannot set it for single listeners"))
     }
 
     pub fn is_secret(&self) -> bool {

@@ -114,14 +114,24 @@ impl Default for TopicConfig {
 impl BrokerConfig {
     /// Validates a topic's overrides, and lays them over this node's defaults.
     pub fn topic_config(&self, overrides: &BTreeMap<String, String>) -> Result<TopicConfig, ConfigError> {
+        let values = self.topic_values(overrides)?;
+        values.check_together()?;
+        Ok(values.typed())
+    }
+
+    /// As [`topic_config`](Self::topic_config), for overrides that were accepted under what may be other defaults.
+    pub fn stored_topic_config(&self, overrides: &BTreeMap<String, String>) -> Result<TopicConfig, ConfigError> {
+        self.topic_values(overrides).map(|values| values.typed())
+    }
+
+    fn topic_values(&self, overrides: &BTreeMap<String, String>) -> Result<TopicValues, ConfigError> {
         let mut values = TopicValues::inherited(&self.settings);
         for (name, text) in overrides {
             let key = find_key(name)?;
             let value = canonical(key, text).map_err(|cause| refusal(name, text, &cause))?;
             values.0.insert(key.name, value);
         }
-        values.check_together()?;
-        Ok(values.typed())
+        Ok(values)
     }
 
     /// The value of a topic key for a topic that does not set it. APPEND and SUBTRACT start from this.

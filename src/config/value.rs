@@ -40,12 +40,8 @@ pub(super) fn canonical(key: &Key, text: &str) -> Result<String, String> {
             check_range(key, number).map(|()| java_double(number))
         }
         ConfigType::List => list(key, text),
-        ConfigType::String | ConfigType::Class | ConfigType::Password => {
-            if is_allowed_word(key, text) {
-                Ok(text.to_owned())
-            } else {
-                Err(format!("is not {}", allowed(key)))
-            }
+        ConfigType::String | ConfigType::Class | ConfigType::Password | ConfigType::Unknown => {
+            if is_allowed_word(key, text) { Ok(text.to_owned()) } else { Err(format!("is not {}", allowed(key))) }
         }
     }
 }

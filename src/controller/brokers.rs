@@ -105,7 +105,7 @@ impl Controller<'_> {
     }
 
     /// Edits every partition that is affected, and elects leaders where that calls for it.
-    fn revise(&mut self, is_affected: impl Fn(&Partition) -> bool, edit: impl Fn(&mut Draft)) {
+    pub(super) fn revise(&mut self, is_affected: impl Fn(&Partition) -> bool, edit: impl Fn(&mut Draft)) {
         let mut changes = Changes::new(&self.image);
         for topic in self.image.topics() {
             for (partition, index) in topic.partitions.iter().zip(0..).filter(|(it, _)| is_affected(it)) {

@@ -181,7 +181,11 @@ impl Changes {
     pub fn new(image: &Image) -> Self {
         Self {
             active: image.brokers().filter(|broker| broker.is_active()).map(|broker| broker.id).collect(),
-            default_min_isr: image.brokers().map(|broker: &Broker| broker.min_insync_replicas).min().unwrap_or(1),
+            default_min_isr: image
+                .brokers()
+                .map(|broker: &Broker| image.min_insync_replicas(broker))
+                .min()
+                .unwrap_or(1),
             drafts: IndexSet::default(),
             states: Vec::new(),
             topics: IndexMap::default(),

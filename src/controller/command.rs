@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BrokerEdit, Growth, IsrChange, Loss, Move, NewTopic, TopicEdit, TopicRef};
+use super::{BrokerEdit, Growth, IsrChange, Loss, Move, NewTopic, QuotaEdit, TopicEdit, TopicRef};
 use crate::config::Address;
 use crate::metadata::{Broker, Overrides, Partition, Topic};
 use crate::protocol::ApiError;
@@ -80,6 +80,10 @@ pub enum Command {
         broker_epoch: BrokerEpoch,
         losses: Vec<(PartitionId, Loss)>,
     },
+    AlterQuotas {
+        edits: Vec<QuotaEdit>,
+        validate_only: bool,
+    },
 }
 
 /// Something for each of some partitions, by topic name and index.
@@ -103,7 +107,7 @@ pub type TopicResult = Result<TopicSummary, ApiError>;
 pub enum Outcome {
     Done,
     Topics(Vec<TopicResult>),
-    Brokers(Vec<Result<(), ApiError>>),
+    Each(Vec<Result<(), ApiError>>),
     /// Each partition as the command left it. A change that ends a reassignment can leave it with another leader.
     Partitions(Vec<Result<Partition, ApiError>>),
     ByTopic(ByTopic<Result<(), ApiError>>),
@@ -171,6 +175,7 @@ impl Command {
                 | CreatePartitions { .. }
                 | AlterTopicConfigs { .. }
                 | AlterBrokerConfigs { .. }
+                | AlterQuotas { .. }
                 | ElectLeaders { .. }
                 | Reassign { .. }
         )
@@ -185,7 +190,10 @@ impl Command {
             Self::CreatePartitions { topics, .. } => has_topics(topics.len()),
             Self::AlterTopicConfigs { topics, .. } => has_topics(topics.len()),
             Self::AlterBrokerConfigs { brokers, .. } => {
-                matches!(outcome, Outcome::Brokers(results) if results.len() == brokers.len())
+                matches!(outcome, Outcome::Each(results) if results.len() == brokers.len())
+            }
+            Self::AlterQuotas { edits, .. } => {
+                matches!(outcome, Outcome::Each(results) if results.len() == edits.len())
             }
             Self::AlterPartitions { changes, .. } => {
                 matches!(outcome, Outcome::Partitions(results) if results.len() == changes.len())

@@ -7,6 +7,7 @@
 //! - The topics of one command succeed or fail one by one, and a topic that fails leaves no record.
 //! - No series of commands grows the image beyond the limits below.
 
+mod broker_configs;
 mod brokers;
 mod change;
 mod command;
@@ -14,6 +15,7 @@ mod configs;
 mod elections;
 mod isr;
 mod placement;
+mod quotas;
 mod reassignment;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -23,10 +25,12 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
+pub use broker_configs::BrokerEdit;
 pub use change::Loss;
 pub use command::{ByTopic, Command, Outcome, QuorumMember, QuorumStatus, TopicResult, TopicSummary};
-pub use configs::{BrokerEdit, ConfigChange, ConfigEdit, TopicEdit};
+pub use configs::{ConfigChange, ConfigEdit, TopicEdit};
 pub use isr::IsrChange;
+pub use quotas::QuotaEdit;
 pub use reassignment::Move;
 pub use topics::{Growth, METADATA_TOPIC, NewTopic, TopicRef};
 
@@ -85,7 +89,10 @@ impl<'a> Controller<'a> {
             Command::ElectLeaders { is_unclean, partitions } => Ok(self.elect_leaders(is_unclean, partitions)),
             Command::Reassign { moves, may_change_factor } => Ok(self.reassign(moves, may_change_factor)),
             Command::AlterBrokerConfigs { brokers, validate_only } => {
-                Ok(Outcome::Brokers(brokers.into_iter().map(|edit| self.alter_broker(edit, validate_only)).collect()))
+                Ok(Outcome::Each(brokers.into_iter().map(|edit| self.alter_broker(edit, validate_only)).collect()))
+            }
+            Command::AlterQuotas { edits, validate_only } => {
+                Ok(Outcome::Each(edits.into_iter().map(|edit| self.alter_quotas(edit, validate_only)).collect()))
             }
             Command::CreateTopics { topics, validate_only } => self
                 .check_request_size(&topics)
@@ -109,6 +116,11 @@ impl<'a> Controller<'a> {
     /// The image with the effect of every record decided so far.
     pub fn into_image(self) -> Image {
         self.image
+    }
+
+    /// This node's settings, the dynamic ones included.
+    fn config_in_force(&self) -> &BrokerConfig {
+        self.image.config().map_or(self.config, Arc::as_ref)
     }
 
     fn allocate_producer_ids(&mut self) -> Outcome {

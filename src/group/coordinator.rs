@@ -62,6 +62,12 @@ pub struct Coordinator {
 
 impl Coordinator {
     /// Member ids are drawn from `seed`, so it must differ from one load to the next.
+    pub fn set_config(&mut self, config: &Arc<GroupConfig>) {
+        if !Arc::ptr_eq(&self.config, config) {
+            self.config = config.clone();
+        }
+    }
+
     pub fn new(config: Arc<GroupConfig>, seed: u64) -> Self {
         Self {
             config,

@@ -16,6 +16,7 @@ mod identity;
 pub mod index;
 mod index_files;
 mod live;
+pub mod moving;
 pub mod names;
 pub mod partition_dir;
 mod records;
@@ -28,5 +29,7 @@ pub mod storage;
 mod truncation;
 mod walk;
 
-pub use live::{Appended, Copies, CopyError, Cut, Log, ReadError, Reader, Unavailable, close_idle_segments};
+pub use live::{
+    Appended, Copies, CopyError, Cut, Home, Log, Mover, Progress, ReadError, Reader, Unavailable, close_idle_segments,
+};
 pub use records::{Piece, Records};

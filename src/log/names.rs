@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::types::{Offset, TopicId};
+use crate::types::{Offset, PartitionId, TopicId};
 
 /// The folder of the metadata log, inside a log folder.
 pub const METADATA_FOLDER: &str = "__ringway_metadata";
@@ -15,6 +15,7 @@ pub(super) const CHECKPOINT: &str = "ringway.checkpoint";
 pub(super) const CLEAN_STOP: &str = "ringway.clean-stop";
 pub(super) const DELETED_SUFFIX: &str = "-delete";
 pub(super) const STRAY_SUFFIX: &str = "-stray";
+pub(super) const FUTURE_SUFFIX: &str = "-future";
 
 const TOPIC_ID_PREFIX: &str = "topic-id.";
 const OFFSET_DIGITS: usize = 20;
@@ -110,6 +111,12 @@ pub(super) fn retired_folder(topic_name: &str, index: i32, topic: TopicId, suffi
 pub(super) fn is_deleted_folder(name: &str) -> bool {
     let parts = name.strip_suffix(DELETED_SUFFIX).and_then(|rest| rest.rsplit_once('.'));
     parts.is_some_and(|(_, topic)| topic.parse::<TopicId>().is_ok())
+}
+
+/// The partition whose copy [`retired_folder`] named with [`FUTURE_SUFFIX`].
+pub(super) fn parse_future_folder(name: &str) -> Option<PartitionId> {
+    let (partition, topic) = name.strip_suffix(FUTURE_SUFFIX)?.rsplit_once('.')?;
+    Some(PartitionId { topic: topic.parse().ok()?, index: parse_partition_folder(partition)?.1 })
 }
 
 #[cfg(test)]

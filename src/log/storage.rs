@@ -24,6 +24,7 @@ const DIRTY_MARGIN_BYTES: u64 = 3 * MEASURE_EVERY_BYTES;
 const PAUSE_STEP: Duration = Duration::from_millis(5);
 /// The pages may be another program's, so produces get a turn after this many steps.
 const PAUSE_STEPS_MAX: usize = 200;
+const MOVE_THREADS_MAX: usize = 64;
 pub(super) const DESCRIPTOR_RETRY: Duration = Duration::from_millis(10);
 pub(super) const DESCRIPTOR_RETRIES_MAX: usize = 3000;
 
@@ -47,6 +48,8 @@ pub struct Limits {
     pub caches: &'static Budget,
     pub open_segments_per_shard: usize,
     pub inflated_max_bytes: usize,
+    /// `None` is one for each folder.
+    pub move_threads: Option<usize>,
 }
 
 pub struct Storage {
@@ -54,6 +57,8 @@ pub struct Storage {
     pub(super) limits: Limits,
     /// Searches by time inflate batches, so they go one at a time.
     pub(super) searches: Pool,
+    /// Copies logs between folders.
+    pub(super) moves: Pool,
     /// The names of the partition folders in use. A topic's new life waits until its old one has let go.
     names_in_use: Mutex<HashSet<(Arc<str>, i32)>>,
     unmeasured_bytes: AtomicU64,
@@ -106,6 +111,7 @@ impl Storage {
         };
         let storage: &'static Self = Box::leak(Box::new(Self {
             disks: folders.iter().map(disk).collect(),
+            moves: Pool::new("log-move", limits.move_threads.unwrap_or(folders.len()).min(MOVE_THREADS_MAX)),
             limits,
             searches: Pool::new("log-search", 1),
             names_in_use: Mutex::default(),

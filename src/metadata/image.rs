@@ -13,7 +13,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::topic::collision_key;
 use super::{
-    Broker, FEATURE_LEVEL, Overrides, Partition, PartitionChange, Record, Topic, is_internal_topic,
+    Broker, FEATURE_LEVEL, Overrides, Partition, PartitionChange, Quotas, Record, Topic, is_internal_topic,
     overrides_size_bytes,
 };
 use crate::config::{BrokerConfig, ConfigError};
@@ -22,14 +22,14 @@ use crate::types::{NodeId, PartitionId, TopicId};
 /// Every produce and fetch looks a topic up, so the hash is a fast one.
 type FastMap<K, V> = GenericHashMap<K, V, FxBuildHasher, DefaultSharedPtr>;
 
-/// The broker settings that can change while it runs.
-pub const THROTTLE_KEYS: [&str; 2] = ["leader.replication.throttled.rate", "follower.replication.throttled.rate"];
+/// This node's settings, the dynamic ones included. They follow from the records, so they tell no two images apart.
+#[derive(Clone, Debug, Default)]
+struct InForce(Option<Arc<BrokerConfig>>);
 
-/// How fast one broker may copy the replicas that their topics list as throttled. `None` is no limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Throttles {
-    pub leader_bytes_per_second: Option<u64>,
-    pub follower_bytes_per_second: Option<u64>,
+impl PartialEq for InForce {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// Everything that the cluster has agreed on. The default is the image before the first record.
@@ -39,6 +39,8 @@ pub struct Image {
     feature_level: u16,
     brokers: OrdMap<NodeId, Arc<Broker>>,
     broker_overrides: OrdMap<Option<NodeId>, Arc<Overrides>>,
+    config: InForce,
+    quotas: Quotas,
     topics_by_id: FastMap<TopicId, Arc<Topic>>,
     topics_by_name: FastMap<Arc<str>, Arc<Topic>>,
     topics_in_order: OrdMap<Arc<str>, Arc<Topic>>,
@@ -82,6 +84,7 @@ struct Touched {
     topics: IndexSet<TopicId>,
     partitions: IndexMap<TopicId, Vec<i32>>,
     has_brokers: bool,
+    has_settings: bool,
 }
 
 /// Why records cannot be applied.
@@ -95,7 +98,7 @@ pub enum ImageError {
     UnknownPartition(TopicId),
     #[error("a record creates topic {0}, which already exists")]
     TopicExists(Arc<str>),
-    #[error("the settings of topic {topic} do not fit this node's defaults: {problem}")]
+    #[error("the settings of topic {topic} cannot be read by this build: {problem}")]
     Config { topic: Arc<str>, problem: ConfigError },
 }
 
@@ -123,13 +126,19 @@ impl Image {
         self.broker_overrides.get(&broker).map(Arc::as_ref)
     }
 
-    /// The rates in force on a broker: its own, or else the defaults.
-    pub fn throttles(&self, broker: NodeId) -> Throttles {
-        let [leader_bytes_per_second, follower_bytes_per_second] = THROTTLE_KEYS.map(|key| {
-            let value = [Some(broker), None].into_iter().find_map(|scope| self.broker_overrides(scope)?.get(key));
-            value?.trim().parse().ok()
-        });
-        Throttles { leader_bytes_per_second, follower_bytes_per_second }
+    /// This node's settings, the dynamic ones included. Only the image before the first record has none.
+    pub fn config(&self) -> Option<&Arc<BrokerConfig>> {
+        self.config.0.as_ref()
+    }
+
+    /// The `min.insync.replicas` by which a broker leads the topics that set none.
+    pub fn min_insync_replicas(&self, broker: &Broker) -> usize {
+        let dynamic = self.broker_overrides(None).and_then(|all| all.get("min.insync.replicas")?.trim().parse().ok());
+        dynamic.unwrap_or(broker.min_insync_replicas)
+    }
+
+    pub fn quotas(&self) -> &Quotas {
+        &self.quotas
     }
 
     pub fn partition(&self, id: PartitionId) -> Option<&Partition> {
@@ -186,6 +195,20 @@ impl Image {
             next.apply_record(record, config, &mut touched)?;
         }
 
+        let config = match self.config().filter(|_| !touched.has_settings) {
+            Some(unchanged) => unchanged.clone(),
+            None => {
+                let none = Overrides::new();
+                let [cluster, node] = [None, Some(config.node_id)].map(|it| next.broker_overrides(it).unwrap_or(&none));
+                Arc::new(config.with_dynamic(cluster, node))
+            }
+        };
+        next.config = InForce(Some(config.clone()));
+        let has_new_defaults = self.config().is_some_and(|old| old.topic_defaults != config.topic_defaults);
+        if has_new_defaults {
+            touched.topics.extend(next.topics().map(|topic| topic.id));
+        }
+
         let mut delta = Delta { has_brokers: touched.has_brokers, ..Delta::default() };
         for (id, mut indexes) in touched.partitions.into_iter().filter(|(id, _)| !touched.topics.contains(id)) {
             indexes.sort_unstable();
@@ -198,12 +221,13 @@ impl Image {
                 delta.deleted.extend(before.cloned());
                 continue;
             };
-            // Only the last overrides are resolved: earlier ones need not fit the defaults that the node has today.
-            if before.map_or(!topic.overrides.is_empty(), |before| before.overrides != topic.overrides) {
-                let resolved = config
-                    .topic_config(&topic.overrides)
-                    .map_err(|problem| ImageError::Config { topic: Arc::clone(&topic.name), problem })?;
-                next.edit_topic(id, |topic| topic.config = Arc::new(resolved))?;
+            if has_new_defaults || before.is_none_or(|before| before.overrides != topic.overrides) {
+                let unreadable = |problem| ImageError::Config { topic: Arc::clone(&topic.name), problem };
+                let resolved = match topic.overrides.is_empty() {
+                    true => config.topic_defaults.clone(),
+                    false => Arc::new(config.stored_topic_config(&topic.overrides).map_err(unreadable)?),
+                };
+                next.edit_topic(id, |topic| topic.config = resolved)?;
             }
             delta.changed.push(id);
         }
@@ -220,6 +244,9 @@ impl Image {
         for (&broker, overrides) in &self.broker_overrides {
             records.push(Record::BrokerOverrides { broker, overrides: Overrides::clone(overrides) });
         }
+        let quotas = self.quotas.entries();
+        records
+            .extend(quotas.map(|(entity, values)| Record::Quotas { entity: entity.clone(), values: values.clone() }));
         records.extend(self.topics().map(|topic| Record::Topic {
             id: topic.id,
             name: Arc::clone(&topic.name),
@@ -252,7 +279,9 @@ impl Image {
                     self.broker_overrides.insert(broker, Arc::new(overrides));
                 }
                 touched.has_brokers = true;
+                touched.has_settings |= broker.is_none_or(|id| id == config.node_id);
             }
+            Record::Quotas { entity, values } => self.quotas.replace(entity, values),
             Record::PartitionsChanged { states, topics } => {
                 for (id, changes) in topics {
                     self.edit_topic(id, |topic| change_partitions(topic, &changes, &states))?

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Partition;
+use super::{Entity, Partition, QuotaValues};
 use crate::types::{BrokerEpoch, DirectoryId, NodeId, TopicId};
 
 /// The highest feature level that this build understands, and the one that a new cluster starts at.
@@ -46,6 +46,8 @@ pub enum Record {
     BrokerUnregistered(NodeId),
     /// Replaces all dynamic settings of one broker, or with `None`, the defaults of every broker.
     BrokerOverrides { broker: Option<NodeId>, overrides: Overrides },
+    /// Replaces all quotas of one entity.
+    Quotas { entity: Entity, values: QuotaValues },
 }
 
 /// One partition of a [`Record::PartitionsChanged`]. Its partition epoch rises by one.
@@ -125,6 +127,7 @@ impl Broker {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::metadata::{QuotaKey, Who};
     use crate::types::{LeaderEpoch, PartitionEpoch};
 
     /// If this fails, existing clusters can no longer start: add a variant instead of changing one.
@@ -153,7 +156,9 @@ mod tests {
             endpoints: vec![Endpoint { listener: "L".into(), host: "h".into(), port: 9 }],
         };
         let (states, change) = (vec![Partition::default()], PartitionChange { index: 3, state: 0, starts_epoch: true });
-        let cases: [(Record, &[u8]); 10] = [
+        let entity = Entity { user: Some(Who::Default), client: Some(Who::Named("c".into())), ip: None };
+        let values = QuotaValues::from([(QuotaKey::ConsumerByteRate, 2.0)]);
+        let cases: [(Record, &[u8]); 11] = [
             (Record::Cluster { id: "id".into(), feature_level: 1 }, b"\x00\x02id\x01"),
             (
                 Record::Broker(broker),
@@ -176,6 +181,7 @@ mod tests {
             ),
             (Record::BrokerUnregistered(NodeId(1)), b"\x08\x02"),
             (Record::BrokerOverrides { broker: None, overrides }, b"\x09\x00\x01\x01k\x01v"),
+            (Record::Quotas { entity, values }, b"\x0a\x01\x00\x01\x01\x01c\x00\x01\x01\0\0\0\0\0\0\0\x40"),
         ];
         for (record, body) in cases {
             let (records, stored) = (vec![record], [b"\x01\x01", body].concat());

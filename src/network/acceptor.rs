@@ -9,6 +9,7 @@ use std::{io, thread};
 
 use socket2::{Domain, SockRef, Type};
 
+use super::limits::Limits;
 use super::{Census, Network, watchdog};
 use crate::config::{BrokerConfig, Listener};
 use crate::runtime::{self, lanes::Lanes};
@@ -80,14 +81,22 @@ pub fn accept(
 ) -> io::Result<()> {
     let run = move || {
         let network = Network::current();
+        let mut limits = Limits::new(&census.node.newest_image(), listener);
         for accepted in socket.incoming() {
+            limits.follow(&census.node.newest_image(), listener);
+            let pause_ms = census.pause_ms(listener, &limits, runtime::now().monotonic_ms);
+            if pause_ms > 0 {
+                network.complain(format_args!("new connections wait: they exceed max.connection.creation.rate"));
+                thread::sleep(Duration::from_millis(pause_ms));
+            }
             // Like Apache, make a client wait for a place rather than turn it away.
-            while let Some(limit) = census.exhausted_limit() {
+            while let Some(limit) = census.exhausted_limit(listener, &limits) {
                 network.complain(format_args!("new connections wait: {limit}"));
                 thread::sleep(RETRY);
+                limits.follow(&census.node.newest_image(), listener);
             }
             match accepted {
-                Ok(stream) => hand_over(lanes, stream, listener, census),
+                Ok(stream) => hand_over(lanes, stream, listener, census, &limits),
                 Err(error) => {
                     network.complain(format_args!("cannot accept a connection on {}: {error}", listener.name));
                     thread::sleep(RETRY);
@@ -98,14 +107,26 @@ pub fn accept(
     thread::Builder::new().name("acceptor".into()).spawn(run).map(drop)
 }
 
-fn hand_over(lanes: &Lanes, stream: TcpStream, listener: &'static Listener, census: &'static Census) {
+fn hand_over(lanes: &Lanes, stream: TcpStream, listener: &'static Listener, census: &'static Census, limits: &Limits) {
     // This fails only if the client has already left.
     let Ok(peer) = prepare(&stream) else { return };
-    match census.admit(peer.ip()) {
-        Ok(seat) => lanes.send(seat.shard, move || {
+    let rated = census.check_rate(peer.ip(), limits, runtime::now().monotonic_ms);
+    match (census.admit(listener, peer.ip(), limits), rated) {
+        (Ok(seat), Ok(())) => lanes.send(seat.shard, move || {
             runtime::spawn(watchdog::serve(Shard::current(), stream, peer, listener, seat)).detach();
         }),
-        Err(limit) => Network::current().complain(format_args!(
+        (Ok(seat), Err(delay_ms)) => {
+            let cause = "that address is over its connection_creation_rate";
+            Network::current().complain(format_args!("closed the connection from {peer}: {cause}"));
+            // Holding it first slows a client that would connect again at once.
+            lanes.send(seat.shard, move || {
+                runtime::run_now(async move {
+                    runtime::sleep(Duration::from_millis(delay_ms)).await;
+                    drop((stream, seat));
+                });
+            });
+        }
+        (Err(limit), _) => Network::current().complain(format_args!(
             "closed the connection from {peer}: that address has the {limit} that max.connections.per.ip allows"
         )),
     }

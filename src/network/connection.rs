@@ -3,7 +3,7 @@
 //! - Replies leave in the order of the requests.
 //! - Produces overlap: each is handed to its owners, whole, before the next is looked at.
 //! - Any other request waits until those before it are answered, and holds back those after it.
-//! - Nothing is read while the client is not taking its replies.
+//! - Nothing is read while the client is not taking its replies, or is waiting out a quota.
 //! - A peer is served even while lanes are full or the node is stopping, because produces wait for its fetches.
 //!   Its next request ends the wait of the one before.
 
@@ -19,11 +19,13 @@ use bytes::Bytes;
 use futures_lite::FutureExt;
 
 use super::frames::Frames;
+use super::throttle::{self, Mute};
 use super::watchdog::Activity;
 use super::{Close, Network, sender};
 use crate::api::produce::{self, PendingProduce};
 use crate::api::{self, FetchSessions, Output, Refusal};
 use crate::config::Listener;
+use crate::logging;
 use crate::protocol::RequestHead;
 use crate::runtime::{self, Socket, lanes};
 use crate::shard::Shard;
@@ -44,6 +46,7 @@ pub struct Connection {
     produces: VecDeque<PendingProduce>,
     output: Output,
     sessions: FetchSessions,
+    mute: Mute,
     /// Cleared when a send fails. What the client sent before it left is still stored, as `acks=0` expects.
     is_heard: bool,
 }
@@ -68,11 +71,24 @@ impl Connection {
             produces: VecDeque::new(),
             output: Output::new(shard.node.memory.replies),
             sessions: FetchSessions::default(),
+            mute: Mute::default(),
             is_heard: true,
         }
     }
 
-    pub async fn run(mut self) -> Close {
+    pub async fn run(self) -> Close {
+        let (billing, activity) = (&self.shard.billing, self.activity.clone());
+        let mut serving = pin!(self.serve());
+        poll_fn(|context| {
+            billing.pass_to(activity.allowance.borrow().as_ref());
+            let polled = serving.as_mut().poll(context);
+            billing.pass_to(None);
+            polled
+        })
+        .await
+    }
+
+    async fn serve(mut self) -> Close {
         loop {
             if let Err(reason) = self.serve_next().await {
                 // The requests before the bad one, or before a half close, still get their answers.
@@ -86,6 +102,13 @@ impl Connection {
     async fn serve_next(&mut self) -> Result<(), Close> {
         let frame = poll_fn(|context| self.poll_frame(context)).await?;
         let head = RequestHead::parse(&frame).map_err(Refusal::from)?;
+        let (client_id, size_bytes) = (head.client_id.as_deref().unwrap_or_default(), frame.len());
+        tracing::debug!(
+            target: logging::REQUESTS,
+            "{} v{} of {size_bytes} bytes, correlation id {}, from {client_id:?} at {}",
+            api::request_name(head.api_key), head.version, head.correlation_id, self.peer
+        );
+        let allowance = throttle::allowance_of(self.shard, &self.activity, client_id);
         if api::is_produce(&head) {
             self.activity.is_peer.set(false);
             let mut starting = pin!(produce::start(self.shard, head, frame));
@@ -96,14 +119,22 @@ impl Connection {
                     ready!(self.poll_replies(context)).map_or_else(|close| Poll::Ready(Err(close)), |()| Poll::Pending)
                 }
             });
-            let pending = pending.await?;
+            let mut pending = pending.await?;
+            if let Some(allowance) = allowance {
+                // As on Apache, a produce that gets no answer is delayed only for its bytes.
+                let for_time_ms = self.shard.billing.pass_to(Some(&allowance)) * u64::from(pending.is_answered());
+                let delay_ms = allowance.spend_produced(size_bytes, runtime::now().monotonic_ms).max(for_time_ms);
+                pending.throttle(delay_ms);
+                self.mute.start(delay_ms);
+            }
             self.produces.push_back(pending);
             self.network.unanswered_produces.update(|count| count + 1);
             return Ok(());
         }
         let request = api::Request::detach(head, frame);
         poll_fn(|context| self.poll_answered(context)).await?;
-        let context = api::Context::new(self.shard, &request, self.peer, self.listener);
+        let mut context = api::Context::new(self.shard, &request, self.peer, self.listener);
+        context.allowance = allowance.filter(|_| !context.is_peer);
         self.activity.is_peer.set(context.is_peer);
         let Self { shard, socket, activity, frames, read_ahead, sessions, output, .. } = self;
         let is_hurried = Cell::new(false);
@@ -116,6 +147,7 @@ impl Connection {
             Poll::Pending
         });
         api::answer(&context, request, sessions, &is_hurried, output).or(listen).await?;
+        self.mute.start(context.delay_ms.get());
         self.activity.touch();
         Ok(())
     }
@@ -132,6 +164,7 @@ impl Connection {
             if self.network.stopping.get() {
                 return Poll::Pending;
             }
+            ready!(self.mute.poll_over(context, self.shard, &self.socket, &mut self.frames, &self.activity))?;
             ready!(lanes::poll_room(context));
         }
         self.frames.poll_next(context, &mut self.socket, self.shard.node, &self.activity)

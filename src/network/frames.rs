@@ -90,19 +90,23 @@ impl Frames {
                 }
             }
             let progress = self.poll_more(context, socket, node, activity, size_bytes);
-            if progress.is_pending() && self.pins_block {
-                let rest = std::mem::take(&mut self.buffered);
-                self.pins_block = false;
-                if !rest.is_empty() {
-                    self.buffered = Permit::attach(node.memory.requests.charge(rest.len()), rest.to_vec());
-                    // If it is large, the wait is for memory rather than for the client.
-                    if !self.last_was_large {
-                        activity.receiving_since_ms.update(|since| since.or(Some(activity.last_ms.get())));
-                    }
-                }
+            // If the request is large, the wait is for memory rather than for the client.
+            if progress.is_pending() && self.pins_block && self.release_block(node) && !self.last_was_large {
+                activity.receiving_since_ms.update(|since| since.or(Some(activity.last_ms.get())));
             }
             ready!(progress)?;
         }
+    }
+
+    /// Lets go of the shared block before a wait. Says whether anything has been read and not yet returned.
+    pub fn release_block(&mut self, node: &Node) -> bool {
+        if std::mem::take(&mut self.pins_block) {
+            let rest = std::mem::take(&mut self.buffered);
+            if !rest.is_empty() {
+                self.buffered = Permit::attach(node.memory.requests.charge(rest.len()), rest.to_vec());
+            }
+        }
+        !self.buffered.is_empty()
     }
 
     /// Reads more of the request at the front, whose size may not be known yet, or reserves a buffer for it.

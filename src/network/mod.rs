@@ -4,15 +4,21 @@ mod acceptor;
 mod census;
 mod connection;
 mod frames;
+mod limits;
 mod sender;
+mod throttle;
 mod watchdog;
 
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::time::Duration;
+
+use slab::Slab;
 
 pub use acceptor::{BindError, accept, bind};
 pub use census::Census;
 
+use self::watchdog::Activity;
 use crate::api::Refusal;
 use crate::runtime::{self, LogThrottle};
 
@@ -26,12 +32,24 @@ struct Network {
     stopping: Cell<bool>,
     unanswered_produces: Cell<usize>,
     complaints: LogThrottle,
+    /// The connections that may be closed to keep to `max.connections`.
+    closable: RefCell<Slab<Rc<Activity>>>,
 }
 
 impl Network {
     fn current() -> &'static Self {
         thread_local!(static NETWORK: &'static Network = Box::leak(Box::default()));
         NETWORK.with(|network| *network)
+    }
+
+    fn times_last_used(&self) -> Vec<u64> {
+        self.closable.borrow().iter().map(|(_, activity)| activity.last_ms.get()).collect()
+    }
+
+    fn close_longest_idle(&self, count: usize) {
+        let mut all: Vec<_> = self.closable.borrow().iter().map(|(_, activity)| activity.clone()).collect();
+        all.sort_unstable_by_key(|activity| activity.last_ms.get());
+        all.iter().take(count).for_each(|activity| activity.evict());
     }
 
     fn complain(&self, complaint: std::fmt::Arguments<'_>) {
@@ -55,6 +73,8 @@ enum Close {
     TooLarge { size_bytes: usize, limit_bytes: usize, setting: &'static str },
     #[error("it stalled in the middle of a request or a reply while others waited for ringway.memory.bytes")]
     Stalled,
+    #[error("more than max.connections were open, and it had been idle longest")]
+    Surplus,
     #[error("a log was truncated while its records were being sent")]
     Revoked,
     #[error("a segment could not be sent: {0}")]

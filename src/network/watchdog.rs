@@ -2,18 +2,21 @@
 //!
 //! The deadlines live in a task of their own, so that a request costs no timer.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
 
 use super::census::Seat;
 use super::connection::Connection;
+use super::limits::is_protected;
 use super::{Close, Network};
 use crate::config::Listener;
-use crate::runtime::{self, Socket};
+use crate::quota::Allowance;
+use crate::runtime::{self, Notify, Socket};
 use crate::shard::Shard;
 
 /// While memory is short, one request or one reply may take this long to cross the network.
@@ -31,11 +34,26 @@ pub struct Activity {
     pub sending_since_ms: Cell<Option<u64>>,
     /// Whether the client is another broker, whose requests and replies have memory of their own.
     pub is_peer: Cell<bool>,
+    /// The quotas of the client that sent the last request.
+    pub allowance: RefCell<Option<Arc<Allowance>>>,
+    is_evicted: Cell<bool>,
+    evicted: Notify,
 }
 
 impl Activity {
     pub fn touch(&self) {
         self.last_ms.set(runtime::now().monotonic_ms);
+    }
+
+    /// Closes the connection to make room for others.
+    pub fn evict(&self) {
+        self.is_evicted.set(true);
+        self.evicted.wake_all();
+    }
+
+    async fn until_evicted(&self) -> Close {
+        self.evicted.until(|| self.is_evicted.get()).await;
+        Close::Surplus
     }
 }
 
@@ -49,7 +67,13 @@ pub async fn serve(
     let activity = Rc::new(Activity::default());
     activity.touch();
     let connection = Connection::new(shard, Socket::new(stream.into()), peer, listener, activity.clone());
-    let reason = runtime::spawn(connection.run()).or(watch(shard, &activity)).await;
+    let closable = &Network::current().closable;
+    let key =
+        (!is_protected(&listener.name, &shard.node.config)).then(|| closable.borrow_mut().insert(activity.clone()));
+    tracing::debug!("accepted a connection from {peer} on {}", listener.name);
+    let reason = runtime::spawn(connection.run()).or(watch(shard, &activity)).or(activity.until_evicted()).await;
+    tracing::debug!("the connection from {peer} has ended: {reason}");
+    key.into_iter().for_each(|key| drop(closable.borrow_mut().remove(key)));
     if !matches!(reason, Close::Left) {
         Network::current().complain(format_args!("closed the connection from {peer}: {reason}"));
     }

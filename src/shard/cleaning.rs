@@ -5,9 +5,13 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_lite::FutureExt;
 
 use super::{Partition, Shard};
-use crate::log::cleaner::{Cleaner, Dirtiness};
+use crate::config::BrokerConfig;
+use crate::log::cleaner::{Cleaner, Dirtiness, THREADS_MAX};
 use crate::runtime::{self, lanes::ShardId};
 use crate::types::{Offset, PartitionId};
 
@@ -15,6 +19,26 @@ struct Due {
     dirtiness: Dirtiness,
     shard: ShardId,
     id: PartitionId,
+}
+
+/// What the cleaning tasks share.
+struct Cleaning {
+    /// With the settings that it was made from.
+    cleaner: RefCell<(Arc<Cleaner>, Arc<BrokerConfig>)>,
+    /// The dirtiest log comes last.
+    queue: RefCell<Vec<Due>>,
+}
+
+impl Cleaning {
+    /// The cleaner that the settings in force give.
+    fn cleaner(&self, shard: &Shard) -> Arc<Cleaner> {
+        let (cleaner, config) = &mut *self.cleaner.borrow_mut();
+        if !Arc::ptr_eq(config, &shard.config()) {
+            *config = shard.config().clone();
+            *cleaner = Arc::new(cleaner.reconfigured(config));
+        }
+        cleaner.clone()
+    }
 }
 
 /// The cleaner neither maps nor changes anything from here on. A record that might still be taken back must not
@@ -25,20 +49,27 @@ fn cleanable_end(partition: &Partition) -> Offset {
 
 impl Shard {
     pub(super) fn start_cleaning(&'static self) {
-        let cleaner: &'static Cleaner = Box::leak(Box::new(Cleaner::new(&self.node.config)));
-        let queue = Rc::new(RefCell::new(Vec::new()));
-        for _ in 0..cleaner.threads {
-            runtime::spawn(self.keep_cleaning(cleaner, queue.clone())).detach();
-        }
+        let cleaner = RefCell::new((Arc::new(Cleaner::new(&self.config())), self.config().clone()));
+        let cleaning = Rc::new(Cleaning { cleaner, queue: RefCell::default() });
+        let start_tasks = async move {
+            for number in 0..THREADS_MAX {
+                self.reconfigured.until(|| number < cleaning.cleaner(self).threads).await;
+                runtime::spawn(self.keep_cleaning(number, cleaning.clone())).detach();
+            }
+        };
+        runtime::spawn(start_tasks).detach();
     }
 
-    /// `queue` has the dirtiest log last.
-    async fn keep_cleaning(&'static self, cleaner: &'static Cleaner, queue: Rc<RefCell<Vec<Due>>>) {
-        let mut has_cleaned = false;
+    /// The task rests while `log.cleaner.threads` is not above its `number`.
+    async fn keep_cleaning(&'static self, number: usize, cleaning: Rc<Cleaning>) {
+        let (queue, mut has_cleaned) = (&cleaning.queue, false);
+        let is_wanted = || number < cleaning.cleaner(self).threads;
         loop {
             if !std::mem::take(&mut has_cleaned) {
-                runtime::sleep(cleaner.backoff).await;
+                let backoff = cleaning.cleaner(self).backoff;
+                runtime::sleep(backoff).or(self.reconfigured.until(|| cleaning.cleaner(self).backoff != backoff)).await;
             }
+            self.reconfigured.until(is_wanted).await;
             if queue.borrow().is_empty() {
                 let mut due = Vec::new();
                 for shard in self.node.lanes.shards() {
@@ -47,8 +78,9 @@ impl Shard {
                 due.sort_by(|one, other| one.dirtiness.0.total_cmp(&other.dirtiness.0));
                 queue.replace(due);
             }
-            let next = || queue.borrow_mut().pop();
+            let next = || is_wanted().then(|| queue.borrow_mut().pop()).flatten();
             while let Some(Due { shard, id, .. }) = next() {
+                let cleaner = cleaning.cleaner(self);
                 has_cleaned |= self.on(shard, move |owner| owner.compact(id, cleaner)).await;
             }
         }
@@ -64,7 +96,7 @@ impl Shard {
         due
     }
 
-    async fn compact(&'static self, id: PartitionId, cleaner: &'static Cleaner) -> bool {
+    async fn compact(&'static self, id: PartitionId, cleaner: Arc<Cleaner>) -> bool {
         let Ok(partition) = self.partition(id) else { return false };
         let pass = partition.log.compact(cleaner, cleanable_end(&partition), self.may_lack_markers(id));
         partition.announcing_start(pass).await

@@ -4,12 +4,14 @@
 //! - A shard catches up with the metadata before it acts, so it never knows less than the sender of a message did.
 //! - No `RefCell` borrow spans an await.
 
+mod billing;
 mod cleaning;
 mod coordinators;
 mod fetch;
 mod fetcher;
 mod growth;
 mod leaders;
+mod moves;
 mod node;
 mod partition;
 mod placement;
@@ -22,7 +24,7 @@ mod transactions;
 mod upkeep;
 mod view;
 
-use std::cell::{Cell, OnceCell, RefCell, RefMut};
+use std::cell::{Cell, OnceCell, Ref, RefCell, RefMut};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -43,18 +45,24 @@ pub use view::{Owner, Placed, Update, View};
 
 use self::coordinators::{Groups, Hosts, Transactions};
 use self::transactions::Couriers;
+use crate::config::BrokerConfig;
 use crate::log::recovery::Recovered;
 use crate::metadata::Endpoint;
 use crate::peer::PeerError;
 use crate::peer::transactions::{Delivery, Inquiry};
 use crate::record::Checker;
-use crate::runtime::Turns;
 use crate::runtime::lanes::{self, Doorbell, ShardId};
+use crate::runtime::{Notify, Turns};
 use crate::types::{NodeId, PartitionId};
 
 pub struct Shard {
     pub id: ShardId,
     pub node: &'static Node,
+    pub billing: billing::Billing,
+    /// The settings of the last update that was applied.
+    config: RefCell<Arc<BrokerConfig>>,
+    /// Woken when they change.
+    reconfigured: Notify,
     /// The last update that was applied.
     update: RefCell<Arc<Update>>,
     view: RefCell<Rc<View>>,
@@ -76,7 +84,6 @@ pub struct Shard {
     deliveries: Couriers<Delivery>,
     leaders: leaders::Leaders,
     fetchers: fetcher::Fetchers,
-    throttles: throttles::Throttles,
 }
 
 thread_local! {
@@ -90,6 +97,9 @@ impl Shard {
         let shard: &'static Self = Box::leak(Box::new(Self {
             id,
             node,
+            billing: billing::Billing::default(),
+            config: RefCell::new(first.view.config().clone()),
+            reconfigured: Notify::default(),
             view: RefCell::new(Rc::new(first.view.clone())),
             update: RefCell::new(first.clone()),
             partitions: RefCell::default(),
@@ -106,7 +116,6 @@ impl Shard {
             is_applying: Cell::new(false),
             leaders: leaders::Leaders::default(),
             fetchers: fetcher::Fetchers::default(),
-            throttles: throttles::Throttles::default(),
         }));
         assert!(CURRENT.with(|current| current.set(shard).is_ok()), "a thread is one shard");
         shard.apply(&first, &mut recovered.into_iter().map(|log| (log.dir.id, log)).collect());
@@ -129,6 +138,11 @@ impl Shard {
     pub fn view(&self) -> Rc<View> {
         self.catch_up();
         self.known_view()
+    }
+
+    /// The settings with their dynamic changes. Those of the node are as it started.
+    pub fn config(&self) -> Ref<'_, Arc<BrokerConfig>> {
+        self.config.borrow()
     }
 
     /// The metadata that this shard's partitions follow now.

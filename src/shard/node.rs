@@ -1,12 +1,14 @@
 //! What all the shards of a node share.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::Paces;
+use super::{Paces, Placement};
 use crate::config::BrokerConfig;
 use crate::log::storage::Storage;
+use crate::metadata::Image;
 use crate::quorum::QuorumHandle;
+use crate::quota::Ledger;
 use crate::runtime::lanes::Lanes;
 use crate::runtime::{Budget, Permit};
 use crate::types::BrokerEpoch;
@@ -17,6 +19,7 @@ const ELEMENT_BYTES: usize = 512;
 const UNCOUNTED_ELEMENTS_MAX: usize = 64;
 
 pub struct Node {
+    /// As the node started. [`Shard::config`](super::Shard::config) has the dynamic changes since.
     pub config: Arc<BrokerConfig>,
     /// The epoch of this run, which never changes.
     pub broker_epoch: BrokerEpoch,
@@ -29,6 +32,9 @@ pub struct Node {
     /// What is left of the block of producer ids that the controller gave this node.
     pub producer_ids: Mutex<Range<i64>>,
     pub paces: Paces,
+    /// What the clients that have quotas have used.
+    pub ledger: Ledger,
+    pub placement: Arc<Mutex<Placement>>,
 }
 
 /// What fetch sessions may take.
@@ -39,6 +45,15 @@ pub struct SessionRoom {
 }
 
 impl Node {
+    /// For threads that are not shards.
+    pub fn newest_image(&self) -> Arc<Image> {
+        self.placement().newest().view.image.clone()
+    }
+
+    pub fn placement(&self) -> MutexGuard<'_, Placement> {
+        self.placement.lock().expect("a panic aborts")
+    }
+
     pub fn session_room(&self) -> SessionRoom {
         SessionRoom { slots: self.session_slots, memory: self.memory.caches }
     }

@@ -116,7 +116,7 @@ impl Partition {
     }
 
     pub fn folder(&self) -> &Arc<Folder> {
-        &self.log.dir.folder
+        self.log.dir.folder()
     }
 
     pub fn size_bytes(&self) -> u64 {

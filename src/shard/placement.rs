@@ -4,6 +4,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use indexmap::IndexMap;
+
 use super::view::{Place, Placed, Update, View};
 use super::{Owner, Shard};
 use crate::config::BrokerConfig;
@@ -11,6 +13,9 @@ use crate::log::folder::Folder;
 use crate::metadata::{Delta, Image, Topic};
 use crate::runtime::lanes::{Lanes, ShardId};
 use crate::types::{NodeId, PartitionId};
+
+/// The most replicas that have a folder chosen before they exist. Further ones displace some of those.
+const PREFERRED_MAX: usize = 10_000;
 
 /// A count of replicas: first those that this node follows, then those that it should lead.
 type Load = [usize; 2];
@@ -22,6 +27,8 @@ pub struct Placement {
     /// For each shard that serves partitions.
     partitions_by_shard: Vec<Load>,
     partitions_by_disk: Vec<usize>,
+    /// The folders that AlterReplicaLogDirs named for replicas yet to come, by topic and index.
+    preferred: IndexMap<(Arc<str>, i32), usize>,
     newest: Arc<Update>,
 }
 
@@ -41,6 +48,7 @@ impl Placement {
             node: config.node_id,
             partitions_by_disk: vec![0; folders.len()],
             folders,
+            preferred: IndexMap::new(),
             newest: Arc::new(nothing),
         };
         let changed = image.topics().map(|topic| topic.id).collect();
@@ -74,6 +82,25 @@ impl Placement {
         failed
     }
 
+    /// Chooses the folder for a replica that this node may get later.
+    pub fn prefer(&mut self, topic: &str, index: i32, disk: usize) {
+        if self.preferred.len() >= PREFERRED_MAX {
+            self.preferred.drain(..PREFERRED_MAX / 10);
+        }
+        self.preferred.insert((topic.into(), index), disk);
+    }
+
+    /// Notes that a replica has moved to another folder.
+    pub(super) fn note_move(&mut self, id: PartitionId, disk: usize) {
+        let mut view = self.newest.view.clone();
+        let Some(placed) = view.topics.get_mut(&id.topic) else { return };
+        if let Some(place) = &mut Arc::make_mut(&mut placed.places)[id.index as usize] {
+            self.partitions_by_disk[std::mem::replace(&mut place.disk, disk)] -= 1;
+            self.partitions_by_disk[disk] += 1;
+            self.append(view, Delta::default());
+        }
+    }
+
     /// Every shard acts on the new image from the moment that this returns.
     pub fn publish(&mut self, image: Arc<Image>, delta: Delta) {
         self.link(image, delta, |_| None);
@@ -97,7 +124,11 @@ impl Placement {
                 placed.places = self.place(topic, placed.places.to_vec(), &stored_on);
             }
         }
-        let update = Arc::new(Update { view: View { image, topics }, delta, next: OnceLock::new() });
+        self.append(View { image, topics }, delta);
+    }
+
+    fn append(&mut self, view: View, delta: Delta) {
+        let update = Arc::new(Update { view, delta, next: OnceLock::new() });
         std::mem::replace(&mut self.newest, update.clone()).next.get_or_init(|| update);
     }
 
@@ -124,9 +155,12 @@ impl Placement {
             let kind = usize::from(is_preferred);
             let weigh = |(own, all): (&Load, &Load)| (own[kind], all[kind], own[1 - kind], all[1 - kind]);
             let shard = least(own_by_shard.iter().zip(&self.partitions_by_shard).map(weigh));
-            let disk = stored_on(PartitionId { topic: topic.id, index: index as i32 }).unwrap_or_else(|| {
-                least(self.folders.iter().map(|folder| folder.is_offline()).zip(&self.partitions_by_disk))
-            });
+            let preferred = self.preferred.swap_remove(&(topic.name.clone(), index as i32));
+            let preferred = preferred.filter(|disk| !self.folders[*disk].is_offline());
+            let disk =
+                stored_on(PartitionId { topic: topic.id, index: index as i32 }).or(preferred).unwrap_or_else(|| {
+                    least(self.folders.iter().map(|folder| folder.is_offline()).zip(&self.partitions_by_disk))
+                });
             own_by_shard[shard][kind] += 1;
             self.partitions_by_shard[shard][kind] += 1;
             self.partitions_by_disk[disk] += 1;

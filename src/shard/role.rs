@@ -5,6 +5,7 @@
 
 use std::cell::RefMut;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
@@ -19,7 +20,7 @@ use crate::protocol::ApiError;
 use crate::replica::follower::Follower;
 use crate::replica::leader::{ElectedLog, Leader, LeaderSettings};
 use crate::runtime;
-use crate::types::PartitionId;
+use crate::types::{NodeId, PartitionId};
 
 pub(super) enum Role {
     /// The partition has no leader, or this replica is not ready for its part.
@@ -33,6 +34,7 @@ impl Shard {
     pub(super) fn apply(&self, update: &Update, recovered: &mut FxHashMap<PartitionId, Recovered>) {
         let Update { view, delta, .. } = update;
         self.is_applying.set(true);
+        let before = self.config.replace(view.config().clone());
         for topic in &delta.deleted {
             for index in 0..topic.partitions.len() as i32 {
                 if let Some(partition) = self.remove(PartitionId { topic: topic.id, index }) {
@@ -48,10 +50,26 @@ impl Shard {
             indexes.iter().for_each(|index| self.apply_partition(placed, *index as usize, recovered));
         }
         if delta.has_brokers {
-            self.throttles.follow(&view.image, &self.node.config);
             self.leaders.tick_soon();
         }
+        if !Arc::ptr_eq(&before, view.config()) {
+            self.reconfigured.wake_all();
+        }
+        if before.replication.fetchers != view.config().replication.fetchers {
+            self.follow_anew();
+        }
         self.is_applying.set(false);
+    }
+
+    /// Spreads the partitions that this shard follows over as many streams as `num.replica.fetchers` now says.
+    fn follow_anew(&self) {
+        let mut followers = self.partitions();
+        followers.retain(|partition| matches!(*partition.role.borrow(), Role::Follower(..)));
+        followers.iter().for_each(|partition| partition.replace_role(Role::Idle));
+        let view = self.known_view();
+        for partition in followers {
+            view.image.topic_by_id(partition.id().topic).into_iter().for_each(|topic| partition.update(topic));
+        }
     }
 
     fn apply_partition(&self, placed: &Placed, index: usize, recovered: &mut FxHashMap<PartitionId, Recovered>) {
@@ -99,6 +117,8 @@ impl Partition {
             _ => false,
         };
         if !is_kept {
+            let (leader, epoch) = (NodeId::to_wire(state.leader), state.leader_epoch.0);
+            tracing::debug!("{self} has the leader {leader} in epoch {epoch}");
             match state.leader.filter(|_| !self.is_cutting.get()) {
                 Some(leader) if leader == node => self.lead(state, topic.config.min_insync_replicas),
                 Some(leader) => {

@@ -43,7 +43,18 @@ impl Shard {
             shard.catch_up();
             work(shard);
         };
-        if target == self.id { run(self) } else { self.node.lanes.send(target, move || run(Shard::current())) }
+        if target == self.id {
+            return run(self);
+        }
+        match self.billing.payer() {
+            None => self.node.lanes.send(target, move || run(Shard::current())),
+            Some(payer) => self.node.lanes.send(target, move || {
+                let shard = Shard::current();
+                shard.billing.pass_to(Some(&payer));
+                run(shard);
+                shard.billing.pass_to(None);
+            }),
+        }
     }
 
     /// Starts `work` on `target` at once. It runs to its end even if the result is never awaited.

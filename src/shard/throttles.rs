@@ -1,11 +1,8 @@
 //! Holds the copying of throttled replicas to this broker's rates. Those in sync count, but are never held back.
 
-use std::cell::Cell;
 use std::sync::{Mutex, MutexGuard};
 
-use super::Partition;
-use crate::config::BrokerConfig;
-use crate::metadata::{self, Image};
+use super::{Partition, Shard};
 use crate::replica::pace::Pace;
 use crate::runtime;
 
@@ -19,13 +16,9 @@ pub(super) enum Side {
     Follower,
 }
 
-/// What all shards have sent and received of throttled replicas.
+/// What all shards have sent and received of throttled replicas, and copied between log folders.
 #[derive(Default)]
-pub struct Paces([Mutex<Pace>; 2]);
-
-/// The rates in force, as one shard knows them.
-#[derive(Default)]
-pub(super) struct Throttles(Cell<metadata::Throttles>);
+pub struct Paces([Mutex<Pace>; 3]);
 
 /// The limit on one replica.
 pub(super) struct Throttle {
@@ -33,22 +26,20 @@ pub(super) struct Throttle {
     bytes_per_second: u64,
 }
 
-impl Throttles {
-    pub fn follow(&self, image: &Image, config: &BrokerConfig) {
-        let (dynamic, fixed) = (image.throttles(config.node_id), &config.replication);
-        self.0.set(metadata::Throttles {
-            leader_bytes_per_second: dynamic.leader_bytes_per_second.or(fixed.leader_throttled_rate),
-            follower_bytes_per_second: dynamic.follower_bytes_per_second.or(fixed.follower_throttled_rate),
-        });
+impl Shard {
+    /// The limit on all moves between log folders together.
+    pub(super) fn move_throttle(&self) -> Option<Throttle> {
+        let bytes_per_second = self.config().settings.optional("replica.alter.log.dirs.io.max.bytes.per.second")?;
+        Some(Throttle { pace: &self.node.paces.0[2], bytes_per_second })
     }
 }
 
 impl Partition {
     pub(super) fn throttle(&self, side: Side) -> Option<Throttle> {
-        let (node, rates, config) = (self.shard.node, self.shard.throttles.0.get(), self.log.config());
+        let (node, rates, config) = (self.shard.node, &self.shard.config().replication, self.log.config());
         let (rate, replicas) = match side {
-            Side::Leader => (rates.leader_bytes_per_second?, &config.leader_throttled_replicas),
-            Side::Follower => (rates.follower_bytes_per_second?, &config.follower_throttled_replicas),
+            Side::Leader => (rates.leader_throttled_rate?, &config.leader_throttled_replicas),
+            Side::Follower => (rates.follower_throttled_rate?, &config.follower_throttled_replicas),
         };
         let throttle = Throttle { pace: &node.paces.0[side as usize], bytes_per_second: rate };
         replicas.contains(self.id().index, node.config.node_id).then_some(throttle)

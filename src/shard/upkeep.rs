@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Partition, Shard};
@@ -42,7 +41,7 @@ impl Shard {
         repeat(expiry_ms, expiry_ms, async move || {
             for partition in self.partitions() {
                 let now = runtime::now();
-                partition.log.expire_producers(now.wall_ms, config.producer_id_expiration_ms);
+                partition.log.expire_producers(now.wall_ms, self.config().producer_id_expiration_ms);
                 partition.gate.borrow_mut().expire(now.monotonic_ms);
                 runtime::yield_if_needed().await;
             }
@@ -86,7 +85,7 @@ impl Shard {
         self.checkpoints.rounds.set(asked_in_round + 1);
         let gather = |shard: &'static Shard| async move {
             let partitions = shard.partitions();
-            partitions.iter().filter_map(|partition| shard.entry(partition, partition.log.checkpoint_entry())).collect()
+            partitions.iter().flat_map(|partition| shard.entries(partition, partition.log.checkpoint_entry())).collect()
         };
         let checkpoints = self.gather_checkpoints(gather).await;
         for (index, (disk, checkpoint)) in self.node.storage.disks().iter().zip(&checkpoints).enumerate() {
@@ -112,12 +111,14 @@ impl Shard {
     async fn close_logs(&'static self) -> Entries {
         let close = |partition: Rc<Partition>| {
             let (sender, receiver) = oneshot::channel();
-            runtime::run_now(async move { sender.send(self.entry(&partition, partition.log.close().await)) });
+            runtime::run_now(async move {
+                sender.send(Entries::from_iter(self.entries(&partition, partition.log.close().await)))
+            });
             receiver
         };
         let mut entries = Vec::new();
         for closing in self.partitions().into_iter().map(close).collect::<Vec<_>>() {
-            entries.extend(closing.await.flatten());
+            entries.extend(closing.await.unwrap_or_default());
         }
         // What was left of a deleted partition would take up space until the next start, or become a stray there.
         while Rc::strong_count(&self.deleting) > 1 {
@@ -155,13 +156,16 @@ impl Shard {
         checkpoints
     }
 
-    fn entry(
+    /// A log that is moving is listed in both folders, since a crash may leave it in either.
+    fn entries(
         &self,
         partition: &Partition,
         entry: Option<CheckpointEntry>,
-    ) -> Option<(usize, PartitionId, CheckpointEntry)> {
-        let disk = self.node.storage.disks().iter().position(|disk| Arc::ptr_eq(&disk.folder, partition.folder()));
-        Some((disk?, partition.log.dir.id, entry?))
+    ) -> impl Iterator<Item = (usize, PartitionId, CheckpointEntry)> {
+        let (log, disks) = (&partition.log, self.node.storage.disks());
+        let homes = [log.dir.disk()].into_iter().chain(log.move_progress().map(|progress| progress.target));
+        homes
+            .filter_map(move |home| Some((disks.iter().position(|disk| std::ptr::eq(disk, home))?, log.dir.id, entry?)))
     }
 }
 

@@ -7,6 +7,7 @@ use kafka_protocol::ResponseError;
 use rustc_hash::FxBuildHasher;
 use uuid::Uuid;
 
+use crate::config::BrokerConfig;
 use crate::metadata::{Delta, Image, TOPIC_NAME_MAX_BYTES, Topic};
 use crate::runtime::lanes::ShardId;
 use crate::types::{PartitionId, TopicId};
@@ -42,6 +43,11 @@ pub struct Owner {
 }
 
 impl View {
+    /// This node's settings, the dynamic ones included.
+    pub fn config(&self) -> &Arc<BrokerConfig> {
+        self.image.config().expect("shards start once there is metadata")
+    }
+
     pub fn by_id(&self, id: Uuid) -> Result<&Placed, ResponseError> {
         self.topics.get(&TopicId(id)).ok_or(ResponseError::UnknownTopicId)
     }

@@ -26,13 +26,22 @@ pub struct Reply {
     version: i16,
     is_read_committed: bool,
     pub error: Option<ResponseError>,
+    pub throttle_ms: i32,
     pub session_id: i32,
     pub partitions: Vec<(PartitionKey, Result<Fetched, ResponseError>)>,
 }
 
 impl Reply {
     pub fn new(correlation_id: i32, version: i16, is_read_committed: bool) -> Self {
-        Self { correlation_id, version, is_read_committed, error: None, session_id: 0, partitions: Vec::new() }
+        Self {
+            correlation_id,
+            version,
+            is_read_committed,
+            error: None,
+            throttle_ms: 0,
+            session_id: 0,
+            partitions: Vec::new(),
+        }
     }
 
     /// Gives the frame without its records, and the records with the positions at which they belong.
@@ -42,8 +51,7 @@ impl Reply {
         writer.envelope.put_i32(0);
         writer.envelope.put_i32(self.correlation_id);
         writer.no_tags();
-        // The throttle time.
-        writer.envelope.put_i32(0);
+        writer.envelope.put_i32(self.throttle_ms);
         if self.version >= SESSIONS_SINCE {
             writer.envelope.put_i16(self.error.map_or(0, |error| error.code()));
             writer.envelope.put_i32(self.session_id);

@@ -2,6 +2,7 @@
 
 mod encode;
 mod follower;
+mod quota;
 mod session;
 
 use std::cell::Cell;
@@ -73,10 +74,18 @@ pub async fn answer(
         let consumer = Consumer { reads_followers: head.version >= FOLLOWERS_ANSWER_SINCE, is_read_committed, rack };
         match sessions.take(request, uses_topic_ids, node.session_room()).await {
             Ok(mut session) => {
+                let limits = quota::narrow(context, limits);
                 let fetched = fetch(context.shard, &consumer, &session, limits, permit.as_ref()).await;
-                reply.session_id = session.id();
-                reply.partitions = session.select(fetched).await;
-                sessions.put_back(session);
+                let is_sent = quota::admit(context, &fetched, &mut sessions.was_withheld);
+                reply.throttle_ms = context.delay_ms.get() as i32;
+                if is_sent {
+                    reply.partitions = session.select(fetched).await;
+                }
+                // A session starts only with a full reply.
+                if is_sent || session.is_incremental() {
+                    reply.session_id = session.id();
+                    sessions.put_back(session);
+                }
             }
             Err(error) => reply.error = Some(error),
         }

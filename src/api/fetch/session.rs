@@ -95,6 +95,8 @@ pub struct FetchSessions {
     /// The most recently used comes last.
     sessions: VecDeque<Session>,
     pub(super) follower: Option<FollowerSession>,
+    /// Whether the last reply was withheld because of a quota.
+    pub(super) was_withheld: bool,
 }
 
 impl FetchSessions {
@@ -135,6 +137,11 @@ impl Session {
     /// Zero if the session ends with this request.
     pub fn id(&self) -> i32 {
         self.lease.as_ref().map_or(0, |lease| lease.id)
+    }
+
+    /// Whether the client knew it before this request.
+    pub fn is_incremental(&self) -> bool {
+        self.is_incremental
     }
 
     pub fn is_empty(&self) -> bool {

@@ -214,18 +214,19 @@ fn new_partitions_span_the_racks_and_are_led_evenly_by_brokers_that_are_up() {
 }
 
 #[test]
-fn only_throttles_can_be_set_on_a_broker_and_its_own_win_over_the_defaults() {
+fn a_brokers_own_dynamic_settings_win_over_the_clusters() {
     let mut cluster = Cluster::with_brokers(2);
     let mut set = |broker: Option<i32>, key: &str, value: &str| {
         let edit = ConfigEdit::Change(vec![(key.into(), ConfigChange::Set(value.into()))]);
         let brokers = vec![BrokerEdit { broker: broker.map(NodeId), edit }];
         let outcome = cluster.run_all(vec![Command::AlterBrokerConfigs { brokers, validate_only: false }]).remove(0);
-        let Ok(Outcome::Brokers(mut results)) = outcome else { panic!("for each broker") };
+        let Ok(Outcome::Each(mut results)) = outcome else { panic!("for each broker") };
         results.remove(0).map_err(|error| error.kind)
     };
     let key = "leader.replication.throttled.rate";
     assert_eq!([set(None, key, "5"), set(Some(1), key, " 7")], [Ok(()), Ok(())]);
-    assert_eq!([set(None, key, "-1"), set(None, "log.retention.ms", "1")], [Err(InvalidRequest); 2]);
+    assert_eq!([set(None, key, "-1"), set(None, "node.id", "1")], [Err(InvalidRequest); 2]);
     assert_eq!(set(Some(9), key, "1"), Err(BrokerIdNotRegistered));
-    assert_eq!([1, 2].map(|id| cluster.image.throttles(NodeId(id)).leader_bytes_per_second), [Some(7), Some(5)]);
+    assert_eq!(set(Some(2), key, "9"), Ok(()));
+    assert_eq!(cluster.image.config().unwrap().replication.leader_throttled_rate, Some(7));
 }

@@ -20,6 +20,7 @@ mod swap;
 mod tests;
 mod transactions;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use self::draft::{Draft, Rewritten};
@@ -32,7 +33,7 @@ pub(super) use self::swap::{discard_draft, recover, store_cleaned_offset, swap};
 use crate::config::{BrokerConfig, IoMode};
 use crate::runtime::Pool;
 
-const THREADS_MAX: usize = 64;
+pub const THREADS_MAX: usize = 64;
 const BUFFER_MIN_BYTES: usize = 64 << 10;
 const BUFFER_MAX_BYTES: usize = 64 << 20;
 /// Direct I/O has no read-ahead or write-behind, so only large calls keep a disk busy. Appends would queue behind
@@ -47,7 +48,7 @@ pub struct Cleaner {
     pub threads: usize,
     /// The wait when no log is due.
     pub backoff: Duration,
-    pub(super) pool: Pool,
+    pub(super) pool: Arc<Pool>,
     /// What one pass may spend on its keys.
     map_bytes: usize,
     load_factor: f64,
@@ -66,13 +67,18 @@ impl Cleaner {
         Self {
             threads: if settings.get("log.cleaner.enable") { threads } else { 0 },
             backoff: Duration::from_millis(settings.get::<u64>("log.cleaner.backoff.ms").max(1)),
-            pool: Pool::new("log-cleaner", threads),
+            pool: Arc::new(Pool::new("log-cleaner", THREADS_MAX)),
             map_bytes: share("log.cleaner.dedupe.buffer.size"),
             load_factor: settings.get("log.cleaner.io.buffer.load.factor"),
             buffer_bytes: (share("log.cleaner.io.buffer.size") / 2).clamp(BUFFER_MIN_BYTES, BUFFER_MAX_BYTES),
             batch_max_bytes: config.socket_request_max_bytes.max(BATCH_LIMIT_MIN_BYTES),
             rate: RateLimit::new(settings.get("log.cleaner.io.max.bytes.per.second")),
         }
+    }
+
+    /// A cleaner with other settings, and the same threads. A pass keeps the one that it began with.
+    pub fn reconfigured(&self, config: &BrokerConfig) -> Self {
+        Self { pool: self.pool.clone(), ..Self::new(config) }
     }
 
     /// The size of one read or write.

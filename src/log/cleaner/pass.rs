@@ -31,7 +31,7 @@ const REPLY_WAIT: Duration = Duration::from_millis(5);
 const REPLY_WAITS_MAX: usize = 200;
 
 pub struct Pass {
-    cleaner: &'static Cleaner,
+    cleaner: Arc<Cleaner>,
     dir: PartitionDir,
     interval_bytes: u64,
     cancel: Cancel,
@@ -42,7 +42,7 @@ pub struct Pass {
 impl Pass {
     /// `producer_ends` has the last offset of each live producer.
     pub fn new(
-        cleaner: &'static Cleaner,
+        cleaner: Arc<Cleaner>,
         dir: PartitionDir,
         config: &TopicConfig,
         producer_ends: Vec<Offset>,
@@ -73,7 +73,7 @@ impl Pass {
         self.filter.producer_ends.sort_unstable();
         self.filter.mapped = plan.dirty.start..plan.dirty.start;
         for input in plan.inputs.iter().filter(|input| input.end_offset > plan.dirty.start) {
-            let mut reader = Reader::open(self.cleaner, &self.dir, *input)?;
+            let mut reader = Reader::open(&self.cleaner, &self.dir, *input)?;
             while let Some((batch, _)) = reader.next(&mut pace)? {
                 if !self.filter.map(batch, &mut pace).map_err(|error| damage(input, error))? {
                     return Ok(self.filter.mapped.end);
@@ -88,7 +88,7 @@ impl Pass {
     pub fn first_change(&mut self, group: &[Input]) -> io::Result<Option<Offset>> {
         let [input] = group else { return Ok(Some(Offset(0))) };
         let mut pace = Pace::new(&self.cleaner.rate, &self.cancel);
-        let (mut reader, unended) = (Reader::open(self.cleaner, &self.dir, *input)?, self.filter.unended.clone());
+        let (mut reader, unended) = (Reader::open(&self.cleaner, &self.dir, *input)?, self.filter.unended.clone());
         while let Some((batch, is_last)) = reader.next(&mut pace)? {
             if !matches!(
                 self.filter.judge(batch, is_last, &mut pace).map_err(|error| damage(input, error))?,
@@ -105,10 +105,10 @@ impl Pass {
     /// Fills `draft` with what stays of `group`.
     pub fn rewrite(&mut self, group: &[Input], first_change: Offset, draft: Draft) -> io::Result<Rewritten> {
         let mut pace = Pace::new(&self.cleaner.rate, &self.cancel);
-        let mut writer = Writer::new(self.cleaner, draft, size_bytes(group), self.interval_bytes);
+        let mut writer = Writer::new(&self.cleaner, draft, size_bytes(group), self.interval_bytes);
         let mut modified_ms = 0;
         for input in group {
-            let mut reader = Reader::open(self.cleaner, &self.dir, *input)?;
+            let mut reader = Reader::open(&self.cleaner, &self.dir, *input)?;
             while let Some((batch, is_last)) = reader.next(&mut pace)? {
                 let verdict = if batch.header.base_offset() < first_change {
                     self.filter.unended.observe(&batch.header);

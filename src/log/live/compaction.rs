@@ -95,12 +95,7 @@ impl Log {
     }
 
     /// Runs one pass below `cleanable_end` if one is due, and says whether it got to its end.
-    pub async fn compact(
-        self: &Rc<Self>,
-        cleaner: &'static Cleaner,
-        cleanable_end: Offset,
-        keeps_markers: bool,
-    ) -> bool {
+    pub async fn compact(self: &Rc<Self>, cleaner: Arc<Cleaner>, cleanable_end: Offset, keeps_markers: bool) -> bool {
         let began = runtime::now();
         let Some(plan) = self.plan(cleanable_end, began.wall_ms) else { return false };
         let cancel = Cancel::default();
@@ -109,9 +104,9 @@ impl Log {
             state.compaction.running = Some(cancel.clone());
             state.compaction.goal_offset = plan.dirty.end;
             let producer_ends = state.producers.last_offsets().collect();
-            Pass::new(cleaner, self.dir.clone(), &state.config, producer_ends, began.wall_ms, cancel)
+            Pass::new(cleaner.clone(), self.dir.now(), &state.config, producer_ends, began.wall_ms, cancel)
         };
-        let mut worker = Worker { cleaner, pass: Some(pass) };
+        let mut worker = Worker { cleaner: cleaner.clone(), pass: Some(pass) };
         let outcome = self.run_pass(&mut worker, Arc::new(Plan { keeps_markers, ..plan })).await;
         // Freeing the map and closing unlinked files is too slow for a shard.
         cleaner.pool.run(move || drop(worker)).await;
@@ -144,6 +139,7 @@ impl Log {
         let state = self.state.borrow();
         state.config.cleanup_policy.compact
             && !(state.is_closed || state.is_cutting || self.is_offline() || state.compaction.is_running())
+            && !state.relocation.is_running()
             && state.compaction.set_aside_until_ms <= runtime::now().monotonic_ms
     }
 
@@ -157,7 +153,7 @@ impl Log {
 
     async fn run_pass(&self, worker: &mut Worker, plan: Arc<Plan>) -> io::Result<Cleaned> {
         let mapped = plan.clone();
-        let (aborted, dir) = (self.aborted(Offset(0)..plan.dirty.end), self.dir.clone());
+        let (aborted, dir) = (self.aborted(Offset(0)..plan.dirty.end), self.dir.now());
         let offset = worker.run(move |pass| pass.map_keys(&mapped, aborted.load(&dir)?)).await;
         // What was read of a segment that changed meanwhile proves nothing, not even damage.
         self.state.borrow().place_of_planned(&plan.inputs)?;
@@ -201,8 +197,8 @@ impl Log {
             }
             Err(error) => {
                 // If this fails too, the next pass or the next start removes the draft.
-                let dir = self.dir.clone();
-                let _ = self.disk.syncs.run(move || cleaner::discard_draft(&dir, base_offset)).await;
+                let dir = self.dir.now();
+                let _ = self.dir.disk().syncs.run(move || cleaner::discard_draft(&dir, base_offset)).await;
                 Err(error)
             }
         }
@@ -212,7 +208,7 @@ impl Log {
     async fn swap(&self, planned: &[Input], group: Arc<[Input]>, new: Rewritten) -> io::Result<Vec<Arc<SegmentFile>>> {
         let _turns = (self.upkeep.take().await, self.loading.take().await);
         let place = self.state.borrow().place_of_planned(planned)?;
-        let (dir, count, Rewritten { summary, index }) = (self.dir.clone(), group.len(), new);
+        let (dir, count, Rewritten { summary, index }) = (self.dir.now(), group.len(), new);
         let swapped = self.keep_up("replacing compacted segments in", move || cleaner::swap(&dir, &group, &index));
         swapped.await.map_err(|_| io::ErrorKind::Interrupted)?;
 
@@ -233,8 +229,8 @@ impl Log {
         if self.state.borrow().is_pass_cancelled() || self.is_offline() {
             return Err(io::ErrorKind::Interrupted.into());
         }
-        let dir = self.dir.clone();
-        self.disk.syncs.run(move || with_descriptors(|| change(&dir))).await
+        let dir = self.dir.now();
+        self.dir.disk().syncs.run(move || with_descriptors(|| change(&dir))).await
     }
 }
 
@@ -246,7 +242,7 @@ struct Cleaned {
 
 /// A pass, which goes to a cleaner thread for each job and comes back.
 struct Worker {
-    cleaner: &'static Cleaner,
+    cleaner: Arc<Cleaner>,
     pass: Option<Pass>,
 }
 

@@ -50,6 +50,7 @@ impl Log {
             Err(Unavailable)
         } else {
             self.state.borrow().lease.revoke();
+            self.state.borrow_mut().relocation.note_cut(if let Cut::From(offset) = cut { offset } else { Offset(0) });
             match cut {
                 Cut::From(offset) => self.truncate(offset).await,
                 Cut::All(offset) => self.begin_again(offset).await,
@@ -66,7 +67,7 @@ impl Log {
             let place = state.place_of(offset);
             let kept = |segment: &Segment| Kept { base_offset: segment.base_offset, size_bytes: segment.written_bytes };
             let job = truncation::Job {
-                dir: self.dir.clone(),
+                dir: self.dir.now(),
                 offset,
                 segments: state.segments.range(..=place).map(kept).collect(),
                 index: state.segments[place].index.clone(),
@@ -82,7 +83,7 @@ impl Log {
             (job, state.segments.range_mut(place..).filter_map(|segment| segment.file.take()).collect::<Vec<_>>())
         };
         // The last close of an unlinked file frees its blocks, which is too slow for a shard.
-        let done = self.disk.syncs.run(move || (with_descriptors(|| job.run()), drop(files)).0).await;
+        let done = self.dir.disk().syncs.run(move || (with_descriptors(|| job.run()), drop(files)).0).await;
         let Truncated { index, tail, producers, outcomes } = done.map_err(|error| self.fail(&error, "truncating"))?;
 
         let state = &mut *self.state.borrow_mut();
@@ -109,7 +110,7 @@ impl Log {
             (state.segments.iter_mut().filter_map(|segment| segment.file.take()).collect::<Vec<_>>(), state.has_folder)
         };
         if has_folder {
-            let dir = self.dir.clone();
+            let dir = self.dir.now();
             self.keep_up("emptying", move || with_descriptors(|| truncation::empty(&dir)).map(|()| drop(files)))
                 .await?;
         }

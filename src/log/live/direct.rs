@@ -38,7 +38,7 @@ impl DirectWriter {
 impl Log {
     pub(super) async fn write_direct(&self, run: Run, position: u64) -> io::Result<()> {
         let file = self.direct_file().await?;
-        let block_bytes = self.dir.folder.block_bytes;
+        let block_bytes = self.dir.folder().block_bytes;
         let (tail_bytes, allocated_bytes) = {
             let direct = &self.state.borrow().direct;
             (direct.tail.len(), direct.allocated_bytes)
@@ -51,7 +51,7 @@ impl Log {
             let grown_bytes =
                 (end + end.clamp(GROWTH_MIN_BYTES, GROWTH_MAX_BYTES)).next_multiple_of(block_bytes as u64);
             // This only saves time. Where it is unsupported or does not fit, the write extends the file.
-            if self.disk.try_take_room(grown_bytes - end) {
+            if self.dir.disk().try_take_room(grown_bytes - end) {
                 let _ = file.allocate(grown_bytes).await;
             }
             self.state.borrow_mut().direct.allocated_bytes = grown_bytes;

@@ -9,9 +9,11 @@ mod compaction;
 mod copy;
 mod cut;
 mod direct;
+mod home;
 mod open;
 mod read;
 mod recent;
+mod relocate;
 mod retention;
 mod search;
 mod stable;
@@ -29,12 +31,15 @@ use bytes::Bytes;
 pub use append::Appended;
 pub use copy::{Copies, CopyError};
 pub use cut::Cut;
+pub use home::Home;
 pub use open::close_idle_segments;
 pub use read::{ReadError, Reader};
+pub use relocate::{Mover, Progress};
 
 use self::compaction::Compaction;
 use self::direct::DirectWriter;
 use self::recent::Recent;
+use self::relocate::Relocation;
 use super::checkpoint::CheckpointEntry;
 use super::file::SegmentFile;
 use super::index::SegmentIndex;
@@ -42,7 +47,7 @@ use super::partition_dir::PartitionDir;
 use super::records::Lease;
 use super::recovery::{Recovered, SegmentSummary};
 use super::snapshot::Snapshot;
-use super::storage::{Disk, Storage};
+use super::storage::Storage;
 use crate::config::TopicConfig;
 use crate::record::PREFIX_BYTES;
 use crate::replica::epochs::Epochs;
@@ -54,9 +59,8 @@ use crate::runtime::{self, Notify, Permit, Turns};
 use crate::types::{LeaderEpoch, Offset};
 
 pub struct Log {
-    pub dir: PartitionDir,
+    pub dir: Home,
     storage: &'static Storage,
-    disk: &'static Disk,
     state: RefCell<State>,
     /// Called with the number of bytes written whenever the end moves, and with none when the log fails.
     on_progress: Box<dyn Fn(usize)>,
@@ -66,6 +70,8 @@ pub struct Log {
     upkeep: Turns,
     /// Opening older segments for readers.
     loading: Turns,
+    /// Moves to other log folders.
+    moving: Turns,
 }
 
 struct State {
@@ -104,6 +110,7 @@ struct State {
     direct: DirectWriter,
     recent: Recent,
     compaction: Compaction,
+    relocation: Relocation,
 }
 
 struct Segment {
@@ -130,6 +137,8 @@ enum Queued {
     Batch { prefix: [u8; PREFIX_BYTES], rest: Bytes, next_offset: Offset },
     /// What follows belongs to the segment that starts at `base_offset`.
     Roll { base_offset: Offset, snapshot: Snapshot },
+    /// What follows waits until the log is in another log folder.
+    Move,
 }
 
 /// The log's folder has failed, or the log was closed. The cause is in the broker's log.
@@ -215,22 +224,23 @@ impl Log {
             direct: DirectWriter::default(),
             recent: Recent::default(),
             compaction: Compaction::default(),
+            relocation: Relocation::default(),
         };
         Rc::new(Self {
-            disk: storage.disk_of(&dir.folder),
-            dir,
+            dir: Home { disk: storage.disk_of(&dir.folder).into(), topic_name: dir.topic_name, id: dir.id },
             storage,
             state: RefCell::new(state),
             on_progress: Box::new(on_progress),
             writer_moved: Notify::default(),
             upkeep: Turns::default(),
             loading: Turns::default(),
+            moving: Turns::default(),
         })
     }
 
     /// Gives an empty log what recovery found in its folder.
     pub fn restore(&self, recovered: Recovered) {
-        assert!(self.storage.try_use_name(&self.dir), "a recovered folder has one owner");
+        assert!(self.storage.try_use_name(&self.dir.now()), "a recovered folder has one owner");
         let now_wall_ms = runtime::now().wall_ms;
         let state = &mut *self.state.borrow_mut();
         state.segments = recovered.segments.iter().map(|summary| Segment::stored(summary, now_wall_ms)).collect();
@@ -336,12 +346,12 @@ impl Log {
     }
 
     pub fn is_offline(&self) -> bool {
-        self.dir.folder.is_offline()
+        self.dir.folder().is_offline()
     }
 
     /// Takes the whole folder offline: after a failed write or sync, nothing on it can be trusted to last.
     fn fail(&self, error: &io::Error, what: &str) -> Unavailable {
-        self.dir.folder.fail(error, &format!("{what} {}", self.dir.path().display()));
+        self.dir.folder().fail(error, &format!("{what} {}", self.dir.path().display()));
         Unavailable
     }
 }

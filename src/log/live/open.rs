@@ -45,7 +45,7 @@ impl Log {
         base_offset: Offset,
     ) -> Result<Arc<SegmentFile>, Unavailable> {
         let has_folder = self.state.borrow().has_folder;
-        while !has_folder && !self.storage.try_use_name(&self.dir) {
+        while !has_folder && !self.storage.try_use_name(&self.dir.now()) {
             // A later life may have taken the name, and will not let go.
             if self.state.borrow().is_closed {
                 return Err(Unavailable);
@@ -57,14 +57,14 @@ impl Log {
             state.has_folder = true;
             state.segment(base_offset).is_some_and(|segment| segment.has_file)
         };
-        let (dir, slot) = (self.dir.clone(), self.take_slot().await);
+        let (dir, slot) = (self.dir.now(), self.take_slot().await);
         let open = move || {
             if !has_folder {
                 with_descriptors(|| dir.create())?;
             }
             with_descriptors(|| if has_file { SegmentFile::open } else { SegmentFile::create }(&dir, base_offset))
         };
-        let file = self.disk.opens.run(open).await.map_err(|error| self.fail(&error, "opening a segment in"))?;
+        let file = self.dir.disk().opens.run(open).await.map_err(|error| self.fail(&error, "opening a segment in"))?;
         let file = file.in_slot(Some(slot));
         self.keep_open(base_offset, file.clone());
         Ok(file)
@@ -83,7 +83,7 @@ impl Log {
                 _ => return Ok(()),
             }
         };
-        let dir = self.dir.clone();
+        let dir = self.dir.now();
         let slot = if file.is_none() { Some(self.take_slot().await) } else { None };
         let load = move || -> io::Result<_> {
             let open = || with_descriptors(|| SegmentFile::open(&dir, base_offset)).map(|file| file.in_slot(slot));
@@ -92,7 +92,7 @@ impl Log {
             let index = lacks_index.then(|| with_descriptors(load_index)).transpose()?;
             Ok((file, index))
         };
-        let loaded = self.disk.reads.run(load).await;
+        let loaded = self.dir.disk().reads.run(load).await;
         if self.state.borrow_mut().segment(base_offset).is_some() {
             let (file, index) = loaded?;
             self.keep_open(base_offset, file);

@@ -112,7 +112,7 @@ impl Log {
                 if !(state.start_offset..=state.end_offset).contains(&wanted.offset) {
                     return Err(ReadError::OutOfRange);
                 }
-                if self.dir.folder.io_mode == IoMode::Direct {
+                if self.dir.folder().io_mode == IoMode::Direct {
                     state.recent.follow();
                 }
                 let end_offset = until.min(state.end_offset);
@@ -173,7 +173,7 @@ impl Log {
 
     fn try_read(&self, segment: Opened<'_>, wanted: Wanted) -> io::Result<Attempt> {
         let from = segment.index.position_for_offset(wanted.offset);
-        if self.dir.folder.io_mode == IoMode::PageCache {
+        if self.dir.folder().io_mode == IoMode::PageCache {
             match self.read_cached(&segment, from, wanted) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 found => return found.map(Attempt::Read),
@@ -254,7 +254,7 @@ impl Log {
                 bytes.truncate(visible_bytes);
                 Ok(Some((first.size_bytes(), has_more, bytes)))
             };
-            let found: io::Result<_> = self.disk.reads.run(read).await;
+            let found: io::Result<_> = self.dir.disk().reads.run(read).await;
             if lease.is_revoked() {
                 return Err(ReadError::Closed);
             }

@@ -46,7 +46,7 @@ impl Log {
             let count = state.place_of(kept_base);
             state.segments.drain(..count).collect()
         };
-        let dir = self.dir.clone();
+        let dir = self.dir.now();
         let delete = move || {
             removed.into_iter().try_for_each(|segment| with_descriptors(|| dir.delete_segment(segment.base_offset)))
         };

@@ -4,6 +4,7 @@ use std::cell::Ref;
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::{Log, ReadError, Reader, Unavailable};
 use crate::log::partition_dir::PartitionDir;
@@ -54,7 +55,7 @@ impl Log {
     ) -> Result<(Records, Vec<Span>), ReadError> {
         let floor = || self.state.borrow().outcomes.floor();
         loop {
-            let (floor_before, stable_offset) = (floor(), self.stable_offset());
+            let (floor_before, stable_offset, folder) = (floor(), self.stable_offset(), self.dir.folder());
             let records = self.read(Reader::Committed, offset, max_bytes, at_least_one).await?;
             let found = if records.pieces.is_empty() || !self.state.borrow().outcomes.has_aborts_from(offset) {
                 Ok(Vec::new())
@@ -62,11 +63,18 @@ impl Log {
                 match self.aborted(offset..records.end_bound().min(stable_offset)) {
                     Aborted { chunks, recent, .. } if chunks.is_empty() => Ok(recent),
                     aborted => {
-                        let dir = self.dir.clone();
-                        Box::pin(self.disk.reads.run(move || aborted.load(&dir))).await
+                        let dir = self.dir.now();
+                        Box::pin(self.dir.disk().reads.run(move || aborted.load(&dir))).await
                     }
                 }
             };
+            if found.is_err() {
+                // A move to another log folder has this turn while it takes the files away.
+                drop(self.loading.take().await);
+                if !Arc::ptr_eq(folder, self.dir.folder()) {
+                    continue;
+                }
+            }
             // Otherwise the records may be from a file that has since been removed, and their aborts forgotten.
             if floor() == floor_before || floor() <= offset {
                 return found.map(|spans| (records, spans)).map_err(|error| self.report(&error));
@@ -104,7 +112,7 @@ impl Log {
         let due =
             Some(self.state.borrow()).filter(|state| !state.is_closed).and_then(|state| state.outcomes.due_chunk());
         let Some((chunk, spans)) = due else { return Ok(false) };
-        let (dir, stored) = (self.dir.clone(), spans.clone());
+        let (dir, stored) = (self.dir.now(), spans.clone());
         self.keep_up("storing aborts in", move || with_descriptors(|| aborts::store(&dir, chunk, &stored))).await?;
         // A chunk that is not taken into use is removed at the next start.
         self.state.borrow_mut().outcomes.on_stored(chunk, &spans);
@@ -113,7 +121,7 @@ impl Log {
 
     /// Forgets the aborts whose markers are below `floor`, and whose records are gone. The caller has the turn.
     pub(super) async fn forget_aborts(&self, floor: Offset) -> Result<(), Unavailable> {
-        let (dir, chunks) = (self.dir.clone(), self.state.borrow_mut().outcomes.trim(floor));
+        let (dir, chunks) = (self.dir.now(), self.state.borrow_mut().outcomes.trim(floor));
         if chunks.is_empty() {
             return Ok(());
         }

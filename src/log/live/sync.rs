@@ -31,7 +31,7 @@ impl Log {
     /// Stores what belongs beside a segment that will not grow. The caller has the turn, and held no file
     /// while it waited for that.
     async fn store_index(&self, index: Arc<SegmentIndex>, snapshot: Snapshot, sync: bool) -> Result<(), Unavailable> {
-        let (dir, base_offset) = (self.dir.clone(), index.base_offset());
+        let (dir, base_offset) = (self.dir.now(), index.base_offset());
         let file = self.state.borrow_mut().segment(base_offset).and_then(|segment| segment.file.clone());
         let store = move || {
             let file = file.clone().map_or_else(|| SegmentFile::open(&dir, base_offset).map(Arc::new), Ok)?;
@@ -55,7 +55,7 @@ impl Log {
         if lease.is_revoked() {
             return Ok(());
         }
-        let unnamed = (self.state.borrow().named_base < Some(base_offset)).then(|| self.dir.clone());
+        let unnamed = (self.state.borrow().named_base < Some(base_offset)).then(|| self.dir.now());
         let work = move || file.sync().and_then(|()| unnamed.map_or(Ok(()), |dir| with_descriptors(|| dir.sync())));
         self.keep_up("syncing", work).await?;
         self.state.borrow_mut().named_base = Some(base_offset);
@@ -123,7 +123,7 @@ impl Log {
 
     /// Removes the log's folder, once nothing is at work in it. If it had one, `release_name` must follow.
     pub async fn delete(self: &Rc<Self>) -> bool {
-        self.finish_writing().await;
+        futures_lite::future::zip(self.cancel_move(), self.finish_writing()).await;
         let _turns = (self.upkeep.take().await, self.loading.take().await);
         let has_folder = self.state.borrow().has_folder;
         if has_folder {
@@ -132,7 +132,7 @@ impl Log {
                 state.direct.close_file();
                 state.segments.iter_mut().filter_map(|segment| segment.file.take()).collect()
             };
-            let dir = self.dir.clone();
+            let dir = self.dir.now();
             // The last close of an unlinked file frees its blocks, which is too slow for a shard.
             let work = move || with_descriptors(|| dir.delete()).map(|()| drop(files));
             let _ = self.keep_up("deleting", work).await;
@@ -142,7 +142,7 @@ impl Log {
 
     /// Lets a later life of the partition create its folder.
     pub fn release_name(&self) {
-        self.storage.release_name(&self.dir);
+        self.storage.release_name(&self.dir.now());
     }
 
     async fn finish_writing(self: &Rc<Self>) {
@@ -161,7 +161,7 @@ impl Log {
         if self.is_offline() {
             return Err(Unavailable);
         }
-        self.disk.syncs.run(work).await.map_err(|error| self.fail(&error, what))
+        self.dir.disk().syncs.run(work).await.map_err(|error| self.fail(&error, what))
     }
 
     fn advance_recovery_point(&self, offset: Offset) {

@@ -49,7 +49,7 @@ impl Run {
     pub fn slices(self, queue: &VecDeque<Queued>) -> impl Iterator<Item = &[u8]> {
         queue.iter().take(self.batches).flat_map(|queued| match queued {
             Queued::Batch { prefix, rest, .. } => [&prefix[..], rest],
-            Queued::Roll { .. } => unreachable!("a run ends before a roll"),
+            Queued::Roll { .. } | Queued::Move => unreachable!("a run has only batches"),
         })
     }
 }
@@ -92,7 +92,11 @@ impl Log {
             let run = Run::at_front(&self.state.borrow().queue);
             if run.batches == 0 {
                 drop(file);
-                Box::pin(self.enter_next_segment()).await?;
+                if matches!(self.state.borrow().queue[0], Queued::Move) {
+                    Box::pin(self.rest_for_move()).await;
+                } else {
+                    Box::pin(self.enter_next_segment()).await?;
+                }
             } else {
                 self.write_run(run, file).await?;
             }
@@ -102,7 +106,7 @@ impl Log {
 
     async fn write_run(self: &Rc<Self>, run: Run, file: Arc<SegmentFile>) -> Result<(), Unavailable> {
         let position = self.state.borrow_mut().writing().written_bytes;
-        let written = match self.dir.folder.io_mode {
+        let written = match self.dir.folder().io_mode {
             IoMode::PageCache => {
                 let state = self.state.borrow();
                 let mut slices: SmallVec<[_; 32]> = run.slices(&state.queue).map(IoSlice::new).collect();
@@ -111,7 +115,7 @@ impl Log {
             IoMode::Direct => Box::pin(self.write_direct(run, position)).await,
         };
         written.map_err(|error| self.fail(&error, "writing to"))?;
-        self.storage.note_written(self.disk, run.size_bytes as u64);
+        self.storage.note_written(self.dir.disk(), run.size_bytes as u64);
         if self.must_sync_before_answering(run.next_offset) {
             Box::pin(self.sync(run.next_offset, file)).await?;
         }
@@ -131,7 +135,7 @@ impl Log {
     /// Creates the next segment, and leaves the finished one to be sealed meanwhile.
     async fn enter_next_segment(self: &Rc<Self>) -> Result<(), Unavailable> {
         let Some(Queued::Roll { base_offset, snapshot }) = self.state.borrow_mut().queue.pop_front() else {
-            unreachable!("only a roll makes an empty run");
+            unreachable!("the caller has seen the roll");
         };
         self.upkeep.until_fewer_than(UNSEALED_MAX).await;
         self.open_for_writing(base_offset).await?;

@@ -31,6 +31,7 @@ pub struct WaitingCommit {
 impl Groups {
     fn run(&mut self, turn: &mut Turn<Self>, call: impl FnOnce(&mut Coordinator, &mut Step)) {
         let (Self { coordinator, effects }, now) = (self, turn.now);
+        coordinator.set_config(&turn.view.config().groups);
         call(coordinator, &mut Step { now, topics: &*turn.view.image, room_bytes: turn.room_bytes, effects });
         for (group, event) in effects.events.drain(..) {
             tracing::info!("group {:?} {event}", &*group);

@@ -30,7 +30,7 @@ impl Shard {
     /// Gives `partition` to the stream from `leader` that has fewest.
     pub(super) fn start_following(&'static self, leader: NodeId, partition: &Rc<Partition>) -> Rc<Stream> {
         let count = self.fetchers.streams.borrow().get(&leader).map_or(0, Vec::len);
-        if count < self.node.config.replication.fetchers {
+        if count < self.config().replication.fetchers {
             let stream = Stream::start(self, leader, self.next_link_host());
             self.fetchers.streams.borrow_mut().entry(leader).or_default().push(stream);
         }

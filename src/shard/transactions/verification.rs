@@ -37,12 +37,12 @@ impl Partition {
     pub(in crate::shard) fn admit(self: &Rc<Self>, claim: Claim, held: Held, asks: &mut Vec<Ask>) {
         let producer = claim.producer.id;
         let sequence = if let Held::Batch(batch, ..) = &held { Some(batch.header.base_sequence()) } else { None };
-        let next =
-            if claim.protocol == Protocol::V1 && !self.shard.node.config.transactions.partition_verification_enable {
-                Some(Next::Append(held))
-            } else {
-                self.gate.borrow_mut().admit(runtime::now().monotonic_ms, &self.log.producers(), claim, sequence, held)
-            };
+        let next = if claim.protocol == Protocol::V1 && !self.shard.config().transactions.partition_verification_enable
+        {
+            Some(Next::Append(held))
+        } else {
+            self.gate.borrow_mut().admit(runtime::now().monotonic_ms, &self.log.producers(), claim, sequence, held)
+        };
         self.work_gate(producer, next, asks);
     }
 

@@ -28,9 +28,9 @@ use crate::types::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId
 const MODES: [IoMode; 2] = [IoMode::PageCache, IoMode::Direct];
 const DELETE_RETENTION_MS: i64 = 100;
 
-fn cleaner(map_bytes: usize) -> &'static Cleaner {
+fn cleaner(map_bytes: usize) -> &'static Arc<Cleaner> {
     let pairs = [("log.cleaner.dedupe.buffer.size", &*map_bytes.to_string()), ("log.cleaner.io.buffer.size", "0")];
-    Box::leak(Box::new(Cleaner::new(&BrokerConfig::from_pairs(&pairs).unwrap())))
+    Box::leak(Box::new(Arc::new(Cleaner::new(&BrokerConfig::from_pairs(&pairs).unwrap()))))
 }
 
 /// A partition's files, and what they should hold.
@@ -113,16 +113,17 @@ impl TestLog {
     }
 
     /// Gives `None` if nothing below `bound` is dirty.
-    fn begin(&self, cleaner: &'static Cleaner, bound: Offset) -> io::Result<Option<Begun>> {
+    fn begin(&self, cleaner: &Arc<Cleaner>, bound: Offset) -> io::Result<Option<Begun>> {
         self.begin_from(&self.recover(), cleaner, bound)
     }
 
-    fn begin_from(&self, found: &Recovered, cleaner: &'static Cleaner, bound: Offset) -> io::Result<Option<Begun>> {
+    fn begin_from(&self, found: &Recovered, cleaner: &Arc<Cleaner>, bound: Offset) -> io::Result<Option<Begun>> {
         let inputs = found.segments.windows(2).map(|pair| Input { segment: pair[0], end_offset: pair[1].base_offset });
         let inputs = inputs.take_while(|input| input.end_offset <= bound).collect();
         let Some(plan) = Plan::new(inputs, found.cleaned_offset, &self.config, self.now_ms) else { return Ok(None) };
         let (cancel, producer_ends) = (Cancel::default(), found.producers.last_offsets().collect());
-        let mut pass = Pass::new(cleaner, self.dir.clone(), &self.config, producer_ends, self.now_ms, cancel.clone());
+        let mut pass =
+            Pass::new(cleaner.clone(), self.dir.clone(), &self.config, producer_ends, self.now_ms, cancel.clone());
         let end_offset = pass.map_keys(&plan, Vec::new())?;
         assert!(plan.dirty.start < end_offset && end_offset <= bound, "every pass gets further, within its bound");
         let groups = plan.groups(end_offset, &self.config).into_iter().map(|group| plan.inputs[group].to_vec());
@@ -130,7 +131,7 @@ impl TestLog {
     }
 
     /// Runs a pass, abandons it if it has more than `groups_max` groups, and says whether anything was dirty.
-    fn clean_some(&mut self, cleaner: &'static Cleaner, bound: Offset, groups_max: usize) -> bool {
+    fn clean_some(&mut self, cleaner: &Arc<Cleaner>, bound: Offset, groups_max: usize) -> bool {
         let Some(Begun { mut pass, end_offset, groups, .. }) = self.begin(cleaner, bound).unwrap() else {
             return false;
         };
@@ -152,7 +153,7 @@ impl TestLog {
         true
     }
 
-    fn clean(&mut self, cleaner: &'static Cleaner) -> bool {
+    fn clean(&mut self, cleaner: &Arc<Cleaner>) -> bool {
         self.clean_some(cleaner, self.model.end_offset, usize::MAX)
     }
 
