@@ -9,6 +9,7 @@ pub mod client;
 pub mod config;
 pub mod controller;
 pub mod group;
+pub mod http;
 pub mod log;
 pub mod logging;
 pub mod metadata;

@@ -4,6 +4,7 @@ mod admin;
 mod alter;
 mod context;
 mod coordinators;
+mod error_codes;
 mod fetch;
 mod hints;
 mod loggers;
@@ -22,6 +23,8 @@ pub use context::Context;
 pub use fetch::FetchSessions;
 pub use output::Output;
 
+use self::error_codes::ErrorCodes;
+use crate::metrics::{self, Kind};
 use crate::protocol::{self, EncodeError, Malformed, RequestHead};
 use crate::runtime::Permit;
 use crate::shard::Memory;
@@ -175,7 +178,7 @@ pub async fn answer(
     }
 }
 
-async fn run<R: Message>(
+async fn run<R: Message<Response: ErrorCodes>>(
     context: &Context,
     Request { head, frame }: Request,
     output: &mut Output,
@@ -189,6 +192,7 @@ async fn run<R: Message>(
         context.charge_time();
         throttle(&mut response, context.delay_ms.get() as i32);
     }
+    metrics::count_errors(Kind::new(head.api_key, false), |visit| response.visit_error_codes(visit));
     output.respond(head.correlation_id, head.version, &response)
 }
 

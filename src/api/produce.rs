@@ -14,9 +14,11 @@ use kafka_protocol::messages::{BrokerId, ProduceRequest, ProduceResponse, TopicN
 use kafka_protocol::protocol::StrBytes;
 use smallvec::SmallVec;
 
+use super::error_codes::ErrorCodes;
 use super::{Output, Refusal, admin, decode, hints};
 use crate::config::Listener;
 use crate::metadata::Topic;
+use crate::metrics::{self, Kind, Meter};
 use crate::protocol::{ApiError, RequestHead};
 use crate::record::{BatchError, CheckedBatch, RECORD_ERRORS_MAX};
 use crate::runtime::{self, Permit};
@@ -44,22 +46,29 @@ pub struct PendingProduce {
     response: ProduceResponse,
     owners: SmallVec<[Outcomes<Place>; 2]>,
     permit: Option<Permit>,
+    meter: Meter,
 }
 
 /// Sends off every batch of a request. It waits for memory and for the page cache, never for a write.
-pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Result<PendingProduce, Refusal> {
+pub async fn start(
+    shard: &'static Shard,
+    head: RequestHead,
+    frame: Bytes,
+    read_at_us: u64,
+) -> Result<PendingProduce, Refusal> {
     let RequestHead { version, correlation_id, .. } = head;
     let memory = &shard.node.memory;
     let in_frame = frame.as_ptr_range();
     let rewritten_bytes = |batch: &CheckedBatch| (!in_frame.contains(&batch.bytes.as_ptr())).then(|| batch.bytes.len());
     let (request, permit) = decode::<ProduceRequest>(memory, frame, version, false).await?;
     shard.node.storage.page_cache_room().await;
+    let meter = Meter::begin(Kind::PRODUCE, version, read_at_us);
 
     let ProduceRequest { acks, timeout_ms, transactional_id, topic_data, .. } = request;
     let rules = Rules { version, acks, transactional_id: transactional_id.map(|id| id.0) };
     let response = ProduceResponse::default().with_responses(Vec::with_capacity(topic_data.len()));
     let mut pending =
-        PendingProduce { correlation_id, version, acks, timeout_ms, response, owners: SmallVec::new(), permit };
+        PendingProduce { correlation_id, version, acks, timeout_ms, response, owners: SmallVec::new(), permit, meter };
     let mut appends = ByShard::default();
     // A limit for each batch would let many tiny bad batches draw a reply far larger than the request.
     let mut blames_left = RECORD_ERRORS_MAX;
@@ -68,6 +77,9 @@ pub async fn start(shard: &'static Shard, head: RequestHead, frame: Bytes) -> Re
     for topic in topic_data.into_iter().filter(|topic| !topic.partition_data.is_empty()) {
         let placed = if version >= TOPIC_IDS_SINCE { view.by_id(topic.topic_id) } else { view.by_name(&topic.name) };
         let mut answers = Vec::with_capacity(topic.partition_data.len());
+        if let Ok(placed) = placed {
+            metrics::count_topic(placed.topic.id, |traffic| traffic.produces += topic.partition_data.len() as u64);
+        }
         for PartitionProduceData { index, records, .. } in topic.partition_data {
             let place = (pending.response.responses.len(), answers.len());
             let mut answer = PartitionProduceResponse::default().with_index(index).with_base_offset(-1);
@@ -135,7 +147,7 @@ impl Rules {
             let message = format!("Only the broker writes to the internal topic {}.", topic.name);
             return refusal(ResponseError::InvalidTopicException, message);
         }
-        let batch = shard.checker().check(records, &topic.config, self.version, runtime::now().wall_ms)?;
+        let batch = shard.checker().check(records, &topic.config, self.version, runtime::wall_ms())?;
         if batch.header.is_transactional() && self.transactional_id.is_none() {
             let message = "The batch is transactional, but the request has no transactional id.";
             return refusal(ResponseError::TransactionalIdAuthorizationFailed, message.into());
@@ -191,7 +203,9 @@ impl PendingProduce {
     fn send(&mut self, shard: &'static Shard, appends: ByShard<(Place, Append)>) {
         let timeout_ms = self.timeout_ms.try_into().unwrap_or(0);
         let acks = if self.acks == ACKS_ALL { Acks::All { timeout_ms } } else { Acks::Leader };
-        self.owners.extend(appends.into_iter().map(|(owner, appends)| shard.append_on(owner, acks, appends)));
+        self.owners.extend(
+            appends.into_iter().map(|(owner, appends)| shard.append_on(owner, acks, appends, self.meter.trace())),
+        );
     }
 
     /// Whether the client waits for an answer.
@@ -254,16 +268,36 @@ impl PendingProduce {
         }
     }
 
-    pub fn answer(mut self, shard: &Shard, listener: &Listener, output: &mut Output) -> Result<(), Refusal> {
+    fn count_errors(&self, shard: &Shard) {
+        metrics::count_errors(Kind::PRODUCE, |visit| self.response.visit_error_codes(visit));
+        for topic in &self.response.responses {
+            let failed = topic.partition_responses.iter().filter(|answer| answer.error_code != 0).count() as u64;
+            if failed > 0 {
+                let view = shard.view();
+                let placed = if self.version >= TOPIC_IDS_SINCE {
+                    view.by_id(topic.topic_id)
+                } else {
+                    view.by_name(&topic.name)
+                };
+                if let Ok(placed) = placed {
+                    metrics::count_topic(placed.topic.id, |traffic| traffic.failed_produces += failed);
+                }
+            }
+        }
+    }
+
+    /// Appends the reply to `output`, if there is to be one.
+    pub fn answer(mut self, shard: &Shard, listener: &Listener, output: &mut Output) -> Result<Meter, Refusal> {
+        self.count_errors(shard);
         if self.acks != 0 {
             if self.version >= HINTS_SINCE {
                 self.name_leaders(shard, listener);
             }
-            return output.respond(self.correlation_id, self.version, &self.response);
+            return output.respond(self.correlation_id, self.version, &self.response).map(|()| self.meter);
         }
         let mut answers = self.response.responses.iter().flat_map(|topic| &topic.partition_responses);
         let failure = answers.find_map(|answer| Some((ResponseError::try_from_code(answer.error_code)?, answer)));
-        failure.map_or(Ok(()), |(kind, answer)| {
+        failure.map_or(Ok(self.meter), |(kind, answer)| {
             let cause = answer.error_message.as_ref().map_or_else(|| kind.to_string(), ToString::to_string);
             Err(Refusal::UnacknowledgedFailure(cause))
         })

@@ -8,6 +8,7 @@ use tracing::info;
 use super::BrokerError;
 use super::events::{Event, Events};
 use crate::config::{Address, BrokerConfig, Listener};
+use crate::http::{self, Site};
 use crate::log::folder::{Folders, open_folders, open_folders_to_join};
 use crate::log::names::METADATA_FOLDER;
 use crate::metadata::Endpoint;
@@ -29,8 +30,9 @@ pub struct Joined {
 }
 
 /// Waits for as long as the other nodes take. Gives `None` if a signal comes first.
-pub fn join(config: &Arc<BrokerConfig>, events: &Events) -> Result<Option<Joined>, BrokerError> {
+pub fn join(config: &Arc<BrokerConfig>, events: &Events, site: &'static Site) -> Result<Option<Joined>, BrokerError> {
     let bound = config.listeners.iter().map(|listener| bind(listener, config)).collect::<Result<Vec<_>, _>>()?;
+    config.http_listener.iter().try_for_each(|listener| http::listen(listener, site))?;
     let BrokerConfig { log_dirs, metadata_log_dir, node_id, cluster_id, io_mode, .. } = &**config;
     let is_alone = config.cluster.is_alone(*node_id);
     let open = if is_alone { open_folders } else { open_folders_to_join };
@@ -59,6 +61,7 @@ pub fn join(config: &Arc<BrokerConfig>, events: &Events) -> Result<Option<Joined
     }
     folders.name_cluster(quorum.image().cluster_id())?;
     info!("node {node_id} of cluster {}", folders.cluster_id);
+    site.on_joined(&quorum);
     Ok(Some(Joined { quorum, folders, bound, broker_epoch }))
 }
 

@@ -17,6 +17,7 @@ use signal_hook::consts::SIGXFSZ;
 use self::changes::Changes;
 use self::events::{Event, Events};
 use crate::config::BrokerConfig;
+use crate::http::{ListenError, Site, Stage};
 use crate::log::folder::FolderError;
 use crate::log::startup::RecoveryError;
 use crate::network::BindError;
@@ -36,6 +37,8 @@ pub enum BrokerError {
     #[error(transparent)]
     Bind(#[from] BindError),
     #[error(transparent)]
+    Http(#[from] ListenError),
+    #[error(transparent)]
     Folder(#[from] FolderError),
     #[error(transparent)]
     Quorum(#[from] QuorumError),
@@ -54,10 +57,11 @@ pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
     // A write beyond `ulimit -f` must fail like any other, rather than end the process.
     signal_hook::flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
     let config = Arc::new(config);
+    let site = Site::new(config.cluster.is_broker);
     if !config.cluster.is_broker {
-        return run_controller(&config, &events);
+        return run_controller(&config, &events, site);
     }
-    let Some(mut running) = start::start(config, &events)? else { return Ok(()) };
+    let Some(mut running) = start::start(config, &events, site)? else { return Ok(()) };
     while running.is_serving && !matches!(events.next_within(FOLDER_CHECK_INTERVAL)?, Some(Event::Signal)) {
         let failed = running.node.placement().unreported_failures();
         if !failed.is_empty() {
@@ -66,17 +70,19 @@ pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
         running.changes.follow(&running.node.newest_image());
         running.census.close_surplus();
     }
+    site.enter(Stage::Stopping);
     stop::stop(running, &events)
 }
 
 /// A node that is only a controller has no shards.
-fn run_controller(config: &Arc<BrokerConfig>, events: &Events) -> Result<(), BrokerError> {
-    let Some(joined) = join::join(config, events)? else { return Ok(()) };
+fn run_controller(config: &Arc<BrokerConfig>, events: &Events, site: &'static Site) -> Result<(), BrokerError> {
+    let Some(joined) = join::join(config, events, site)? else { return Ok(()) };
     tracing::info!("ready, as a controller only");
     let mut changes = Changes::begin(config, &joined.quorum.image());
     while !matches!(events.next_within(FOLDER_CHECK_INTERVAL)?, Some(Event::Signal)) {
         changes.follow(&joined.quorum.image());
     }
+    site.enter(Stage::Stopping);
     stop::resign(&joined.quorum, events)?;
     joined.quorum.stop();
     tracing::info!("stopped");

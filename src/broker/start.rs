@@ -14,6 +14,7 @@ use super::join::{Joined, join};
 use super::plan::{Machine, Plan};
 use crate::config::BrokerConfig;
 use crate::controller::{Command, Loss};
+use crate::http::{Site, Stage};
 use crate::log::folder::Folders;
 use crate::log::moving;
 use crate::log::recovery::Recovered;
@@ -25,7 +26,7 @@ use crate::quorum::{Milestone, Quorum};
 use crate::quota::Ledger;
 use crate::runtime::lanes::{Doorbell, Lanes};
 use crate::runtime::{self, Budget, ShardThread};
-use crate::shard::{Memory, Node, Paces, Placement, Shard};
+use crate::shard::{Memory, Node, Paces, Placement, Pulses, Shard};
 use crate::types::{BrokerEpoch, NodeId, PartitionId};
 
 pub struct Running {
@@ -40,11 +41,11 @@ pub struct Running {
 }
 
 /// Gives `None` if a signal came before the node had joined its cluster.
-pub fn start(config: Arc<BrokerConfig>, events: &Events) -> Result<Option<Running>, BrokerError> {
+pub fn start(config: Arc<BrokerConfig>, events: &Events, site: &'static Site) -> Result<Option<Running>, BrokerError> {
     let began = Instant::now();
     let (machine, mut threads) = (Machine::inspect(), Vec::new());
     start_threads(&mut threads, &Plan::new(&config, &machine)?)?;
-    let Some(Joined { quorum, folders, bound, broker_epoch }) = join(&config, events)? else { return Ok(None) };
+    let Some(Joined { quorum, folders, bound, broker_epoch }) = join(&config, events, site)? else { return Ok(None) };
 
     // The dynamic settings are known only now, and may give another number of shards.
     let image = quorum.image();
@@ -76,11 +77,13 @@ pub fn start(config: Arc<BrokerConfig>, events: &Events) -> Result<Option<Runnin
     let node = share(&config, &plan, &folders, lanes, &quorum, broker_epoch, outlet.clone())?;
     start_shards(node, threads, doorbells, &node.placement(), recovered);
     node.resume_moves(moves);
+    site.on_shards_started(node);
     quorum.serve(&image, Box::new(move |image, delta| outlet.lock().expect("a panic aborts").publish(image, delta)));
 
     let is_serving = matches!(events.next()?, Event::Reached(Milestone::Serving));
     let census = Census::new(node, plan.sockets_max);
     if is_serving {
+        site.enter(Stage::Serving);
         bound.into_iter().try_for_each(|(listener, socket)| network::accept(lanes, socket, listener, census))?;
         info!("ready in {} ms, with {partitions} partitions, {stored} of them on disk", began.elapsed().as_millis());
     }
@@ -190,6 +193,7 @@ fn share(
         paces: Paces::default(),
         ledger: Ledger::new(&config.settings),
         placement,
+        pulses: Pulses::new(lanes.shards().len()),
     })))
 }
 

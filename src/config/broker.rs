@@ -9,7 +9,7 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::{
-    ClusterConfig, GroupConfig, Problem, Problems, ReplicationConfig, Settings, Sources, TopicConfig,
+    ClusterConfig, GroupConfig, HttpListener, Problem, Problems, ReplicationConfig, Settings, Sources, TopicConfig,
     TransactionConfig, groups, listeners, rules, topic,
 };
 use crate::types::NodeId;
@@ -61,6 +61,8 @@ pub struct BrokerConfig {
     pub rack: Option<String>,
     /// On a broker, at least one is for clients.
     pub listeners: Vec<Listener>,
+    /// `ringway.http.listener`.
+    pub http_listener: Option<HttpListener>,
     /// Never empty.
     pub log_dirs: Vec<PathBuf>,
     /// The first of `log_dirs` unless it is set.
@@ -149,6 +151,7 @@ impl BrokerConfig {
         let metadata_log_dir = settings.non_empty("metadata.log.dir");
         let metadata_log_dir =
             metadata_log_dir.and_then(|path| problems.keep(folder(&settings, "metadata.log.dir", path)));
+        let http_listener = problems.keep(HttpListener::build(&settings));
         let cpus = problems.keep(cpus(&settings));
         let per_ip_overrides = problems.keep(per_ip_overrides(&settings));
         let cluster = problems.keep(ClusterConfig::build(&settings));
@@ -168,6 +171,7 @@ impl BrokerConfig {
             cluster: cluster?,
             replication: ReplicationConfig::build(&settings, &listeners),
             listeners,
+            http_listener: http_listener?,
             metadata_log_dir: metadata_log_dir.unwrap_or_else(|| log_dirs[0].clone()),
             log_dirs,
             shards: settings.optional("ringway.shards"),

@@ -14,6 +14,7 @@ mod environment;
 mod error;
 mod file;
 mod groups;
+mod http;
 mod listeners;
 mod load;
 mod profile;
@@ -33,6 +34,7 @@ pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym};
 pub use dynamic::{broker_list_default, check_dynamic_key, dynamic_caveat};
 pub use error::{ConfigError, Origin, Problem, Problems};
 pub use groups::{Assignor, GroupConfig};
+pub use http::HttpListener;
 pub use load::{Loaded, Sources};
 pub use settings::{Effective, Settings};
 pub use topic::{

@@ -30,6 +30,7 @@ pub(super) const INTERNAL_REPLICA_COUNTS: [&str; 5] = [
 pub(super) fn apply_defaults(settings: &mut Settings, has_file: bool) {
     if !has_file {
         settings.default_to("log.dir", "./ringway-data");
+        settings.default_to(super::http::KEY, super::http::DEFAULT);
         // An advertised address says that clients come from elsewhere.
         if !settings.is_set("advertised.listeners") {
             settings.default_to("listeners", "PLAINTEXT://localhost:9092");

@@ -16,7 +16,7 @@ use super::pending::Key;
 use super::records::Change;
 use super::scope::{Scope, Timer};
 use super::state::State;
-use super::{Caller, Event, Record, Request, Response, Step, Text, Token, keep};
+use super::{Caller, Event, Record, Request, Response, Standing, Step, Text, Token, keep};
 use crate::config::GroupConfig;
 use crate::protocol::ApiError;
 use crate::record::Outcome;
@@ -206,6 +206,13 @@ impl Coordinator {
     /// What the groups are charged against the memory budget.
     pub fn size_bytes(&self) -> usize {
         self.size_bytes
+    }
+
+    /// The id of the group that follows `after`, and its standing if that fits in `room_bytes`.
+    pub fn next_standing(&self, after: Option<&Text>, room_bytes: &mut usize) -> Option<(Text, Option<Standing>)> {
+        let from = after.map_or(Bound::Unbounded, Bound::Excluded);
+        let (id, group) = self.groups.range::<Text, _>((from, Bound::Unbounded)).next()?;
+        Some((id.clone(), Standing::of(id, &group.state, room_bytes)))
     }
 
     /// A group's latest rebalances and removals, oldest first.

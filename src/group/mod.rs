@@ -23,6 +23,7 @@ mod pending;
 mod records;
 mod roster;
 mod scope;
+mod standing;
 mod state;
 mod tally;
 #[cfg(test)]
@@ -36,6 +37,7 @@ pub use history::{Cause, Event, EventKind};
 pub(crate) use messages::responses;
 pub use messages::{Caller, Commit, Effects, NewOffset, Request, Response, Step, Token};
 pub use records::Record;
+pub use standing::Standing;
 pub use topics::Topics;
 
 /// An id or a name. Cloning one is cheap, and a reply can carry it as it is.

@@ -22,7 +22,7 @@ const RECORD_FIXED_BYTES: usize = 64;
 #[derive(Debug, Default, PartialEq)]
 pub struct Offsets {
     /// No topic's map is empty.
-    topics: BTreeMap<Text, BTreeMap<i32, StoredOffset>>,
+    pub topics: BTreeMap<Text, BTreeMap<i32, StoredOffset>>,
     size_bytes: usize,
     pub pending: Pending,
 }

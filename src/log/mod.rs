@@ -12,6 +12,7 @@ mod disk_tests;
 mod envelope;
 pub mod file;
 pub mod folder;
+mod gauges;
 mod identity;
 pub mod index;
 mod index_files;

@@ -5,14 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, iter};
 
 use rustix::io::Errno;
 
 use super::folder::{Folder, Space};
+use super::gauges::{Device, Gauges, Readings};
 use super::partition_dir::PartitionDir;
 use crate::config::IoMode;
+use crate::metrics::figures::FolderFigures;
 use crate::runtime::machine::DirtyPages;
 use crate::runtime::{self, Budget, Pool};
 
@@ -36,6 +38,8 @@ pub struct Disk {
     pub syncs: Pool,
     /// How much may still be written before the reserve is reached.
     headroom_bytes: AtomicI64,
+    device: Option<Device>,
+    gauges: Mutex<Gauges>,
 }
 
 /// What the logs may use.
@@ -63,6 +67,8 @@ pub struct Storage {
     names_in_use: Mutex<HashSet<(Arc<str>, i32)>>,
     unmeasured_bytes: AtomicU64,
     is_paused: AtomicBool,
+    paused_us: AtomicU64,
+    pauses: Mutex<Readings<u64>>,
     watch: OnceLock<Thread>,
 }
 
@@ -85,6 +91,7 @@ impl Disk {
 
     fn measure_space(&self, was_full: &mut bool) {
         let Ok(space) = self.folder.space() else { return };
+        self.gauges.lock().expect("a panic aborts").space = Some(space);
         self.headroom_bytes.store(space.headroom_bytes(), Relaxed);
         let is_full = space.headroom_bytes() <= 0;
         let path = self.folder.path.display();
@@ -108,6 +115,8 @@ impl Storage {
             reads: Pool::new("log-read", 4),
             syncs: Pool::new("log-sync", 4),
             headroom_bytes: AtomicI64::new(0),
+            device: Device::of(folder),
+            gauges: Mutex::default(),
         };
         let storage: &'static Self = Box::leak(Box::new(Self {
             disks: folders.iter().map(disk).collect(),
@@ -117,10 +126,13 @@ impl Storage {
             names_in_use: Mutex::default(),
             unmeasured_bytes: AtomicU64::new(0),
             is_paused: AtomicBool::new(false),
+            paused_us: AtomicU64::new(0),
+            pauses: Mutex::default(),
             watch: OnceLock::new(),
         }));
         let mut were_full = vec![false; folders.len()];
         storage.measure_space(&mut were_full);
+        storage.take_readings();
         let watch = thread::Builder::new().name("log-watch".into()).spawn(move || storage.watch(were_full))?;
         storage.watch.get_or_init(|| watch.thread().clone());
         Ok(storage)
@@ -128,6 +140,14 @@ impl Storage {
 
     pub fn disks(&self) -> &[Disk] {
         &self.disks
+    }
+
+    /// The folders, the recent share of time in which produces waited for dirty pages, and all such milliseconds.
+    pub fn figures(&self) -> (Vec<FolderFigures>, f64, u64) {
+        let folder =
+            |disk: &Disk| disk.gauges.lock().expect("a panic aborts").figures(&disk.folder, disk.device.as_ref());
+        let paused_share = self.pauses.lock().expect("a panic aborts").per_second(|paused_us| *paused_us) / 1e6;
+        (self.disks.iter().map(folder).collect(), paused_share.min(1.0), self.paused_us.load(Relaxed) / 1000)
     }
 
     pub(super) fn disk_of(&self, folder: &Arc<Folder>) -> &Disk {
@@ -162,12 +182,23 @@ impl Storage {
         iter::zip(&self.disks, were_full).for_each(|(disk, was_full)| disk.measure_space(was_full));
     }
 
+    fn take_readings(&self) {
+        if !self.pauses.lock().expect("a panic aborts").is_due() {
+            return;
+        }
+        self.pauses.lock().expect("a panic aborts").push(Instant::now(), self.paused_us.load(Relaxed));
+        for (disk, counts) in self.disks.iter().filter_map(|disk| Some((disk, disk.device.as_ref()?.read()?))) {
+            disk.gauges.lock().expect("a panic aborts").device.push(Instant::now(), counts);
+        }
+    }
+
     fn watch(&self, mut were_full: Vec<bool>) {
         let is_buffered = self.disks.iter().any(|disk| disk.folder.io_mode == IoMode::PageCache);
         loop {
             thread::park_timeout(MEASURE_EVERY);
             let written_bytes = self.unmeasured_bytes.swap(0, Relaxed);
             self.measure_space(&mut were_full);
+            self.take_readings();
             if is_buffered && written_bytes > 0 {
                 self.pause_while_too_dirty();
             }
@@ -177,11 +208,14 @@ impl Storage {
     /// The kernel is already writing back at this level, which lies above its background threshold.
     fn pause_while_too_dirty(&self) {
         let is_too_dirty = |pages: DirtyPages| pages.room_bytes() < DIRTY_MARGIN_BYTES.min(pages.throttle_bytes / 8);
+        let began = Instant::now();
         for _ in (0..PAUSE_STEPS_MAX).take_while(|_| DirtyPages::measure().is_some_and(is_too_dirty)) {
             self.is_paused.store(true, Relaxed);
             thread::sleep(PAUSE_STEP);
         }
-        self.is_paused.store(false, Relaxed);
+        if self.is_paused.swap(false, Relaxed) {
+            self.paused_us.fetch_add(began.elapsed().as_micros() as u64, Relaxed);
+        }
     }
 }
 

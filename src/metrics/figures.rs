@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::metadata::Partition;
 use crate::types::NodeId;
 
 /// The quantiles of a [`Timing`], each with the label that the JMX exporter gives it.
@@ -296,8 +297,10 @@ pub struct ClusterFigures {
     pub partitions: usize,
     /// Those without a leader.
     pub offline_partitions: usize,
-    /// Those that another than their first replica leads.
+    /// Those that their first replica does not lead.
     pub imbalanced_partitions: usize,
+    /// Those that this node has made as the active controller.
+    pub unclean_elections: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -321,6 +324,15 @@ pub struct OffsetFigures {
     pub lag: Option<u64>,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ProcessFigures {
+    pub cpu_us: u64,
+    pub resident_bytes: u64,
+    pub descriptors: usize,
+    pub descriptors_max: u64,
+    pub started_wall_ms: i64,
+}
+
 impl NodeFigures {
     /// The mean over the shards.
     pub fn idle_share(&self) -> f64 {
@@ -329,6 +341,14 @@ impl NodeFigures {
 
     pub fn request(&self, name: &str) -> Option<&RequestFigures> {
         self.requests.iter().find(|request| request.name == name)
+    }
+}
+
+impl ClusterFigures {
+    pub fn count_partition(&mut self, partition: &Partition) {
+        self.partitions += 1;
+        self.offline_partitions += usize::from(partition.leader.is_none());
+        self.imbalanced_partitions += usize::from(partition.leader.as_ref() != partition.replicas.first());
     }
 }
 

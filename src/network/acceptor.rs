@@ -40,13 +40,27 @@ fn advice(cause: &io::Error, port: u16) -> String {
 /// Binds `listener`, failing if another program has the port.
 pub fn bind(listener: &Listener, config: &BrokerConfig) -> Result<TcpListener, BindError> {
     let Listener { name, host, port, .. } = listener;
-    let bound = match host.as_str() {
-        // As on the JVM, a wildcard covers both families where the machine has IPv6.
-        "" | "0.0.0.0" => listen((Ipv6Addr::UNSPECIFIED, *port).into(), config)
-            .or_else(|_| listen((Ipv4Addr::UNSPECIFIED, *port).into(), config)),
-        host => resolve(host, *port).and_then(|address| listen(address, config)),
-    };
+    let bound = on_host(host, *port, |address| listen(address, config));
     bound.map_err(|cause| BindError { name: name.clone(), host: host.clone(), port: *port, cause })
+}
+
+/// Binds a port to which the `socket.*` settings do not apply.
+pub fn bind_plain(host: &str, port: u16, backlog: i32) -> io::Result<TcpListener> {
+    on_host(host, port, |address| {
+        let socket = open(address)?;
+        socket.bind(&address.into())?;
+        socket.listen(backlog).map(|()| socket.into())
+    })
+}
+
+fn on_host(host: &str, port: u16, listen: impl Fn(SocketAddr) -> io::Result<TcpListener>) -> io::Result<TcpListener> {
+    match host {
+        // As on the JVM, a wildcard covers both families where the machine has IPv6.
+        "" | "0.0.0.0" => {
+            listen((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen((Ipv4Addr::UNSPECIFIED, port).into()))
+        }
+        host => resolve(host, port).and_then(listen),
+    }
 }
 
 /// Prefers IPv4, as Java clients do.
@@ -54,12 +68,17 @@ fn resolve(host: &str, port: u16) -> io::Result<SocketAddr> {
     (host, port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable.into())
 }
 
-fn listen(address: SocketAddr, config: &BrokerConfig) -> io::Result<TcpListener> {
+fn open(address: SocketAddr) -> io::Result<socket2::Socket> {
     let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
+    Ok(socket)
+}
+
+fn listen(address: SocketAddr, config: &BrokerConfig) -> io::Result<TcpListener> {
+    let socket = open(address)?;
     // Connections inherit these, and the receive buffer must be known before the handshake picks a window scale.
     if let Some(size_bytes) = config.socket_receive_buffer_bytes {
         socket.set_recv_buffer_size(size_bytes)?;

@@ -26,6 +26,7 @@ use crate::api::produce::{self, PendingProduce};
 use crate::api::{self, FetchSessions, Output, Refusal};
 use crate::config::Listener;
 use crate::logging;
+use crate::metrics::{self, Kind, Meter, Phase, Unsent};
 use crate::protocol::RequestHead;
 use crate::runtime::{self, Socket, lanes};
 use crate::shard::Shard;
@@ -45,6 +46,7 @@ pub struct Connection {
     read_ahead: Option<Result<Bytes, Close>>,
     produces: VecDeque<PendingProduce>,
     output: Output,
+    unsent: Unsent,
     sessions: FetchSessions,
     mute: Mute,
     /// Cleared when a send fails. What the client sent before it left is still stored, as `acks=0` expects.
@@ -70,6 +72,7 @@ impl Connection {
             read_ahead: None,
             produces: VecDeque::new(),
             output: Output::new(shard.node.memory.replies),
+            unsent: Unsent::default(),
             sessions: FetchSessions::default(),
             mute: Mute::default(),
             is_heard: true,
@@ -81,7 +84,7 @@ impl Connection {
         let mut serving = pin!(self.serve());
         poll_fn(|context| {
             billing.pass_to(activity.allowance.borrow().as_ref());
-            let polled = serving.as_mut().poll(context);
+            let polled = metrics::during(Phase::Network, || serving.as_mut().poll(context));
             billing.pass_to(None);
             polled
         })
@@ -109,10 +112,11 @@ impl Connection {
             api::request_name(head.api_key), head.version, head.correlation_id, self.peer
         );
         let allowance = throttle::allowance_of(self.shard, &self.activity, client_id);
+        let read_at_us = self.activity.read_at_us.get();
         if api::is_produce(&head) {
             self.activity.is_peer.set(false);
-            let mut starting = pin!(produce::start(self.shard, head, frame));
-            let pending = poll_fn(|context| match starting.as_mut().poll(context) {
+            let mut starting = pin!(produce::start(self.shard, head, frame, read_at_us));
+            let pending = poll_fn(|context| match metrics::during(Phase::Check, || starting.as_mut().poll(context)) {
                 Poll::Ready(started) => Poll::Ready(started.map_err(Close::from)),
                 // The memory that it waits for may be held by the produces before it, until they are answered.
                 Poll::Pending => {
@@ -131,6 +135,7 @@ impl Connection {
             self.network.unanswered_produces.update(|count| count + 1);
             return Ok(());
         }
+        let RequestHead { api_key, version, .. } = head;
         let request = api::Request::detach(head, frame);
         poll_fn(|context| self.poll_answered(context)).await?;
         let mut context = api::Context::new(self.shard, &request, self.peer, self.listener);
@@ -146,7 +151,9 @@ impl Connection {
             }
             Poll::Pending
         });
-        api::answer(&context, request, sessions, &is_hurried, output).or(listen).await?;
+        let mut meter = Meter::begin(Kind::new(api_key, context.is_peer), version, read_at_us);
+        meter.handle(pin!(api::answer(&context, request, sessions, &is_hurried, output))).or(listen).await?;
+        self.unsent.push(meter);
         self.mute.start(context.delay_ms.get());
         self.activity.touch();
         Ok(())
@@ -181,7 +188,8 @@ impl Connection {
         while self.produces.front_mut().is_some_and(|produce| produce.poll_written(context).is_ready()) {
             let produce = self.produces.pop_front().expect("it was just seen");
             self.network.unanswered_produces.update(|count| count - 1);
-            if let Err(refusal) = produce.answer(self.shard, self.listener, &mut self.output) {
+            let answered = produce.answer(self.shard, self.listener, &mut self.output);
+            if let Err(refusal) = answered.map(|meter| self.unsent.push(meter)) {
                 // A later reply must not be taken for this one's.
                 self.abandon_produces();
                 return Poll::Ready(Err(refusal.into()));
@@ -191,10 +199,14 @@ impl Connection {
         if self.is_heard {
             match ready!(sender::poll_send(context, &mut self.socket, pieces, &self.activity)) {
                 Err(Close::Left) => self.is_heard = false,
-                sent => return Poll::Ready(sent),
+                sent => {
+                    self.unsent.clear();
+                    return Poll::Ready(sent);
+                }
             }
         }
         pieces.clear();
+        self.unsent.clear();
         Poll::Ready(Ok(()))
     }
 

@@ -166,7 +166,7 @@ fn receive(
     activity: &Activity,
 ) -> Poll<Result<(), Close>> {
     let read = ready!(socket.poll_append(context, buffer, carried, limit_bytes));
-    activity.touch();
+    activity.on_read();
     Poll::Ready(if matches!(read, Ok(1..)) { Ok(()) } else { Err(Close::Left) })
 }
 

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
-pub use acceptor::{BindError, accept, bind};
+pub use acceptor::{BindError, accept, bind, bind_plain};
 pub use census::Census;
 
 use self::watchdog::Activity;

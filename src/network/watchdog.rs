@@ -28,6 +28,8 @@ const STALL_CHECK_MS: u64 = 500;
 #[derive(Default)]
 pub struct Activity {
     pub last_ms: Cell<u64>,
+    /// When bytes last arrived, in microseconds.
+    pub read_at_us: Cell<u64>,
     /// Set while memory is reserved for a request that has not fully arrived.
     pub receiving_since_ms: Cell<Option<u64>>,
     /// Set while the client is not taking a reply.
@@ -42,7 +44,12 @@ pub struct Activity {
 
 impl Activity {
     pub fn touch(&self) {
-        self.last_ms.set(runtime::now().monotonic_ms);
+        self.last_ms.set(runtime::monotonic_us() / 1000);
+    }
+
+    pub fn on_read(&self) {
+        self.read_at_us.set(runtime::monotonic_us());
+        self.last_ms.set(self.read_at_us.get() / 1000);
     }
 
     /// Closes the connection to make room for others.
@@ -67,6 +74,7 @@ pub async fn serve(
     let activity = Rc::new(Activity::default());
     activity.touch();
     let connection = Connection::new(shard, Socket::new(stream.into()), peer, listener, activity.clone());
+    shard.connections.update(|count| count + 1);
     let closable = &Network::current().closable;
     let key =
         (!is_protected(&listener.name, &shard.node.config)).then(|| closable.borrow_mut().insert(activity.clone()));
@@ -74,6 +82,7 @@ pub async fn serve(
     let reason = runtime::spawn(connection.run()).or(watch(shard, &activity)).or(activity.until_evicted()).await;
     tracing::debug!("the connection from {peer} has ended: {reason}");
     key.into_iter().for_each(|key| drop(closable.borrow_mut().remove(key)));
+    shard.connections.update(|count| count - 1);
     if !matches!(reason, Close::Left) {
         Network::current().complain(format_args!("closed the connection from {peer}: {reason}"));
     }

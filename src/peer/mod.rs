@@ -8,6 +8,7 @@ mod connection;
 pub mod fetch;
 mod reader;
 pub mod transactions;
+pub mod watermarks;
 
 use std::io;
 

@@ -139,7 +139,7 @@ impl<T> ParkedProduces<T> {
         self.waiting.retain(|(needed, produce)| *needed > end_offset || !is_over(produce));
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &T> {
         self.waiting.iter().map(|(_, produce)| produce)
     }
 

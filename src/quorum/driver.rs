@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::TcpListener;
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -11,10 +12,12 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError;
 
 use super::disk::{Disk, Log};
+use super::gauges::Gauges;
 use super::links::{LinkEvent, Links};
 use super::{Effect, Input, Milestone, QuorumError, QuorumNode, Request, Setup, TICK_MS};
 use crate::controller::{Command, Outcome};
 use crate::metadata::{Delta, Image};
+use crate::metrics::figures::ClusterFigures;
 use crate::protocol::ApiError;
 use crate::types::PartitionId;
 
@@ -78,6 +81,7 @@ pub struct Quorum {
 #[derive(Clone)]
 pub struct QuorumHandle {
     events: SyncSender<Event>,
+    gauges: Arc<Gauges>,
 }
 
 impl Quorum {
@@ -98,8 +102,17 @@ impl Quorum {
         let links = Links::start(listeners, Duration::from_millis(silence_max_ms), events.clone());
         let (links, disk) = (links.map_err(QuorumError::Thread)?, log.start(events.clone())?);
         let outlet = Arc::<Mutex<Outlet>>::default();
-        let mut driver =
-            Driver { node, links, disk, outlet: outlet.clone(), report, promises: HashMap::new(), last_token: 0 };
+        let handle = QuorumHandle { events, gauges: Arc::default() };
+        let mut driver = Driver {
+            node,
+            links,
+            disk,
+            outlet: outlet.clone(),
+            gauges: handle.gauges.clone(),
+            report,
+            promises: HashMap::new(),
+            last_token: 0,
+        };
         let run = move || {
             driver.carry_out(effects);
             let ended = driver.serve(&queue);
@@ -110,7 +123,7 @@ impl Quorum {
             }
         };
         let thread = thread::Builder::new().name("quorum".to_owned()).spawn(run).map_err(QuorumError::Thread)?;
-        Ok(Self { handle: QuorumHandle { events }, outlet, thread })
+        Ok(Self { handle, outlet, thread })
     }
 
     pub fn handle(&self) -> QuorumHandle {
@@ -119,6 +132,12 @@ impl Quorum {
 
     pub fn image(&self) -> Arc<Image> {
         self.outlet.lock().expect("a panic aborts").image.clone()
+    }
+
+    /// Gives the newest image whenever it is called. That may wait for a change to be published, so no shard does it.
+    pub fn images(&self) -> impl Fn() -> Arc<Image> + Send + Sync + use<> {
+        let outlet = self.outlet.clone();
+        move || outlet.lock().expect("a panic aborts").image.clone()
     }
 
     /// Gives `publish` all that has changed since `known`, and every later image. The broker may then be unfenced.
@@ -157,6 +176,11 @@ impl Quorum {
 }
 
 impl QuorumHandle {
+    /// The counts of topics and partitions are left at zero.
+    pub fn figures(&self, image: &Image) -> ClusterFigures {
+        self.gauges.figures(image)
+    }
+
     /// Queues a command without blocking. `reply` is called exactly once.
     ///
     /// On success, the change has been published on this node. `RequestTimedOut` means that the outcome is unknown:
@@ -179,6 +203,7 @@ struct Driver {
     links: Links,
     disk: Disk,
     outlet: Arc<Mutex<Outlet>>,
+    gauges: Arc<Gauges>,
     report: Report,
     promises: HashMap<u64, Promise>,
     last_token: u64,
@@ -224,6 +249,7 @@ impl Driver {
     }
 
     fn carry_out(&mut self, effects: Vec<Effect>) {
+        self.gauges.is_leading.store(self.node.leading_term().is_some(), Relaxed);
         let mut writes = Vec::new();
         for effect in effects {
             match effect {
@@ -233,6 +259,7 @@ impl Driver {
                 Effect::Write(write) => writes.push(write),
                 Effect::Publish(image, delta) => {
                     let mut outlet = self.outlet.lock().expect("a panic aborts");
+                    self.gauges.on_publish(&outlet.image, &image, &delta);
                     outlet.image = image.clone();
                     if let Some(publish) = &mut outlet.publish {
                         publish(image, delta);

@@ -10,6 +10,7 @@ mod blob;
 mod disk;
 mod driver;
 mod error;
+mod gauges;
 mod journal;
 mod links;
 mod members;

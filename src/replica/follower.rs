@@ -181,6 +181,11 @@ impl Follower {
         self.told.map_or(current, |(high_watermark, _)| current.max(high_watermark)).min(end_offset)
     }
 
+    /// The leader's high watermark in the last reply that matched the log.
+    pub fn leader_watermark(&self) -> Option<Offset> {
+        self.told.map(|(high_watermark, _)| high_watermark)
+    }
+
     /// The offset below which records should be hidden, given the replica's own high watermark.
     pub fn start_offset(&self, high_watermark: Offset) -> Option<Offset> {
         self.told.map(|(_, start_offset)| start_offset.min(high_watermark))

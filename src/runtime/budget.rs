@@ -40,6 +40,10 @@ impl Budget {
         self.limit_bytes
     }
 
+    pub fn used_bytes(&self) -> usize {
+        self.used_bytes.load(Relaxed)
+    }
+
     /// Reserves memory that the caller cannot do without.
     pub fn try_reserve(&'static self, size_bytes: usize) -> Option<Permit> {
         let spared_bytes = match size_bytes {

@@ -1,9 +1,9 @@
 //! A shard's thread, and the tasks and timers on it.
 
 use std::pin::Pin;
-use std::sync::{LazyLock, mpsc};
+use std::sync::mpsc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 use std::{io, thread};
 
 use futures_lite::FutureExt;
@@ -12,7 +12,6 @@ use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, getrlimit};
 
 use super::{machine, scheduling, slices};
-use crate::types::Now;
 
 pub use glommio::Task;
 
@@ -101,13 +100,6 @@ fn explain(cpu: usize, error: &io::Error) -> StartError {
         }
         _ => StartError::Other { cpu, cause: error.to_string() },
     }
-}
-
-/// Reads both clocks.
-pub fn now() -> Now {
-    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    let wall = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    Now { monotonic_ms: ORIGIN.elapsed().as_millis() as u64, wall_ms: wall.as_millis() as i64 }
 }
 
 /// Starts a task, which is cancelled if the handle is dropped without `detach`. It may run before this returns.

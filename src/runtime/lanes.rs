@@ -132,6 +132,11 @@ impl Lanes {
         self.deliver(target, Message::Run(source.map(|port| port.shard), Box::new(work)));
     }
 
+    /// How many messages from shards `target` has yet to run.
+    pub fn backlog(&self, target: ShardId) -> usize {
+        self.shards().map(|source| self.depth(source, target).load(SeqCst)).sum()
+    }
+
     fn depth(&self, source: ShardId, target: ShardId) -> &AtomicUsize {
         &self.inboxes[target.index()].lane_depths[source.index()]
     }

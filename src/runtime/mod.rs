@@ -3,6 +3,7 @@
 //! This is the only importer of glommio, and the home of `unsafe`.
 
 mod budget;
+mod clocks;
 mod executor;
 pub mod file;
 pub mod lanes;
@@ -16,7 +17,8 @@ mod socket;
 mod throttle;
 
 pub use budget::{Budget, Permit};
-pub use executor::{Alarm, ShardThread, StartError, Task, now, run_now, sleep, spawn, timeout};
+pub use clocks::{monotonic_us, now, process_cpu_us, take_busy_us, thread_cpu_us, wall_ms};
+pub use executor::{Alarm, ShardThread, StartError, Task, run_now, sleep, spawn, timeout};
 pub use notify::{Notify, Turn, Turns};
 pub use pool::Pool;
 pub use slices::{yield_at_step, yield_if_needed};

@@ -176,6 +176,7 @@ impl Partition {
     }
 
     pub(super) fn fetched(&self, records: Records, position: Position, detour: Option<Detour>) -> Fetched {
+        self.meter.on_read(records.size_bytes());
         let (high_watermark, start_offset) = (self.high_watermark(), self.log.start_offset());
         let (stable_offset, aborted) = (self.log.stable_offset(), Vec::new());
         Fetched { records, max_bytes: position.max_bytes, high_watermark, stable_offset, start_offset, aborted, detour }

@@ -13,6 +13,7 @@ use crate::controller::{Command, IsrChange, Outcome};
 use crate::protocol::ApiError;
 use crate::replica::leader::{Proposal, ProposalOutcome};
 use crate::runtime::{self, LogThrottle, Notify, oneshot};
+use crate::types::NodeId;
 
 /// Leaders get the time this often, or four times in `replica.lag.time.max.ms` if that is shorter.
 const TICK_MAX_MS: u64 = 500;
@@ -33,6 +34,8 @@ pub(super) struct Leaders {
     sweep_ms: Cell<Option<u64>>,
     sweep_moved: Notify,
     reports: LogThrottle,
+    pub isr_shrinks: Cell<u64>,
+    pub isr_expands: Cell<u64>,
 }
 
 impl Leaders {
@@ -40,6 +43,15 @@ impl Leaders {
     pub fn tick_soon(&self) {
         self.is_tick_wanted.set(true);
         self.tick_wanted.wake_all();
+    }
+
+    /// A replica that has just been created or recovered has no ISR from before.
+    pub fn count_isr_change(&self, before: &[NodeId], after: &[NodeId]) {
+        let has_more = |one: &[NodeId], other: &[NodeId]| u64::from(one.iter().any(|node| !other.contains(node)));
+        if !before.is_empty() {
+            self.isr_shrinks.update(|count| count + has_more(before, after));
+            self.isr_expands.update(|count| count + has_more(after, before));
+        }
     }
 
     pub fn propose(&self, partition: &Rc<Partition>, proposal: Option<Proposal>) {

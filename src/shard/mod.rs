@@ -9,6 +9,7 @@ mod cleaning;
 mod coordinators;
 mod fetch;
 mod fetcher;
+mod figures;
 mod growth;
 mod leaders;
 mod moves;
@@ -33,6 +34,7 @@ use rustc_hash::FxHashMap;
 
 pub use fetch::{Consumer, Detour, Fetched, Position, Read};
 pub use fetcher::WATERMARK_WAIT_MS;
+pub use figures::Pulses;
 pub use node::{Memory, Node, SessionRoom};
 pub use partition::{Lookup, Partition};
 pub use placement::Placement;
@@ -58,6 +60,8 @@ use crate::types::{NodeId, PartitionId};
 pub struct Shard {
     pub id: ShardId,
     pub node: &'static Node,
+    /// How many connections it serves.
+    pub connections: Cell<usize>,
     pub billing: billing::Billing,
     /// The settings of the last update that was applied.
     config: RefCell<Arc<BrokerConfig>>,
@@ -100,6 +104,7 @@ impl Shard {
             billing: billing::Billing::default(),
             config: RefCell::new(first.view.config().clone()),
             reconfigured: Notify::default(),
+            connections: Cell::new(0),
             view: RefCell::new(Rc::new(first.view.clone())),
             update: RefCell::new(first.clone()),
             partitions: RefCell::default(),
@@ -128,6 +133,7 @@ impl Shard {
 
     /// Serves messages and timers until the process ends.
     pub async fn run(&'static self, doorbell: Doorbell) {
+        self.start_counting();
         self.start_upkeep();
         self.start_leading();
         self.match_coordinators();

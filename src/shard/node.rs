@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::{Paces, Placement};
+use super::{Paces, Placement, Pulses};
 use crate::config::BrokerConfig;
 use crate::log::storage::Storage;
 use crate::metadata::Image;
+use crate::metrics::figures::MemoryFigures;
 use crate::quorum::QuorumHandle;
 use crate::quota::Ledger;
 use crate::runtime::lanes::Lanes;
@@ -35,6 +36,7 @@ pub struct Node {
     /// What the clients that have quotas have used.
     pub ledger: Ledger,
     pub placement: Arc<Mutex<Placement>>,
+    pub pulses: Pulses,
 }
 
 /// What fetch sessions may take.
@@ -89,6 +91,24 @@ impl Memory {
         let inflated_max_bytes = config.socket_request_max_bytes.min(total_bytes / 4 / (shards + 1));
         let [requests, decoded, replies, caches] = [3, 1, 1, 1].map(eighths);
         Self { for_peers, from_peers, requests, decoded, replies, caches, inflated_max_bytes }
+    }
+
+    pub(super) fn figures(&self) -> Vec<MemoryFigures> {
+        let shares = [
+            ("requests", self.requests),
+            ("decoded", self.decoded),
+            ("replies", self.replies),
+            ("caches", self.caches),
+            ("for_peers", self.for_peers),
+            ("from_peers", self.from_peers),
+        ];
+        let figures = |(share, budget): (&str, &Budget)| MemoryFigures {
+            share: share.into(),
+            used_bytes: budget.used_bytes(),
+            limit_bytes: budget.limit_bytes(),
+            is_short: budget.is_short(),
+        };
+        shares.map(figures).into()
     }
 
     /// The largest request that is sure to fit some time.

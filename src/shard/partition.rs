@@ -21,15 +21,17 @@ use crate::log::folder::Folder;
 use crate::log::partition_dir::PartitionDir;
 use crate::log::scan::TimestampMatch;
 use crate::log::{Log, ReadError, Reader};
+use crate::metrics::PartitionMeter;
 use crate::protocol::ApiError;
 use crate::purgatory::{ParkedFetches, ParkedProduces, Uncommitted, Watchers};
 use crate::record::NO_TIMESTAMP;
 use crate::runtime::{self, Notify};
 use crate::transaction::Gate;
-use crate::types::{LeaderEpoch, Offset, PartitionId};
+use crate::types::{LeaderEpoch, NodeId, Offset, PartitionId};
 
 pub struct Partition {
     pub log: Rc<Log>,
+    pub(super) meter: PartitionMeter,
     pub(super) shard: &'static Shard,
     pub(super) role: RefCell<Role>,
     pub(super) leader_epoch: Cell<LeaderEpoch>,
@@ -49,6 +51,8 @@ pub struct Partition {
     pub(super) moved: Notify,
     pub(super) is_replicated: Cell<bool>,
     pub(super) is_in_isr: Cell<bool>,
+    /// As the metadata last had it.
+    pub(super) isr: Cell<Arc<[NodeId]>>,
     pub(super) is_cutting: Cell<bool>,
     /// Whether the shard will write its queue at the end of this pass.
     pub(super) is_unwritten: Cell<bool>,
@@ -89,6 +93,7 @@ impl Partition {
             let this = this.clone();
             let on_progress = move |grown_bytes| this.upgrade().map_or((), |this| this.settle(grown_bytes));
             Self {
+                meter: PartitionMeter::new(dir.id.topic),
                 log: Log::empty(shard.node.storage, dir, config, on_progress),
                 shard,
                 role: RefCell::new(Role::Idle),
@@ -104,6 +109,7 @@ impl Partition {
                 moved: Notify::default(),
                 is_replicated: Cell::new(false),
                 is_in_isr: Cell::new(false),
+                isr: Cell::default(),
                 is_cutting: Cell::new(false),
                 is_unwritten: Cell::new(false),
                 is_awaiting: Cell::new(false),
@@ -210,6 +216,7 @@ impl Partition {
     fn settle(&self, grown_bytes: usize) {
         let end_offset = self.log.end_offset();
         if grown_bytes > 0 {
+            self.meter.on_written(grown_bytes);
             self.uncommitted.borrow_mut().on_written(end_offset, grown_bytes);
             self.watchers.borrow_mut().tell(self.id(), grown_bytes);
         }

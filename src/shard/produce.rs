@@ -3,12 +3,14 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
 use super::transactions::Held;
 use super::{Partition, Shard};
 use crate::log::Appended;
+use crate::metrics::{self, Phase, Trace};
 use crate::protocol::ApiError;
 use crate::record::CheckedBatch;
 use crate::runtime::lanes::{self, ShardId};
@@ -48,10 +50,13 @@ pub type Outcomes<P> = oneshot::Receiver<Vec<(P, AppendOutcome)>>;
 struct Answer<P> {
     outcomes: RefCell<Vec<(P, AppendOutcome)>>,
     sender: Option<oneshot::Sender<Vec<(P, AppendOutcome)>>>,
+    /// Present if the produce is being timed.
+    trace: Option<Arc<Trace>>,
 }
 
 impl<P> Drop for Answer<P> {
     fn drop(&mut self) {
+        self.trace.iter().for_each(|trace| trace.answer());
         if let Some(sender) = self.sender.take() {
             sender.send(self.outcomes.take());
         }
@@ -61,6 +66,7 @@ impl<P> Drop for Answer<P> {
 trait Fill {
     fn fill(&self, slot: usize, appended: Result<Appended, ApiError>);
     fn clear_start(&self, slot: usize);
+    fn trace(&self) -> Option<Arc<Trace>>;
 }
 
 impl<P> Fill for Answer<P> {
@@ -70,6 +76,29 @@ impl<P> Fill for Answer<P> {
 
     fn clear_start(&self, slot: usize) {
         self.outcomes.borrow_mut()[slot].1.start_offset = None;
+    }
+
+    fn trace(&self) -> Option<Arc<Trace>> {
+        self.trace.clone()
+    }
+}
+
+/// Waits in an answer's place for the leader's own write, which ends the local time of a produce that is being timed.
+struct WriteWatch(Arc<Trace>);
+
+impl Fill for WriteWatch {
+    fn fill(&self, _slot: usize, _appended: Result<Appended, ApiError>) {}
+
+    fn clear_start(&self, _slot: usize) {}
+
+    fn trace(&self) -> Option<Arc<Trace>> {
+        None
+    }
+}
+
+impl Drop for WriteWatch {
+    fn drop(&mut self) {
+        self.0.await_replicas();
     }
 }
 
@@ -108,16 +137,26 @@ impl Ticket {
 
 impl Shard {
     /// Has `owner` append, in order. Each outcome comes back with the label that its append was given.
-    pub fn append_on<P>(&'static self, owner: ShardId, acks: Acks, appends: Vec<(P, Append)>) -> Outcomes<P>
+    pub fn append_on<P>(
+        &'static self,
+        owner: ShardId,
+        acks: Acks,
+        appends: Vec<(P, Append)>,
+        trace: Option<Arc<Trace>>,
+    ) -> Outcomes<P>
     where
         P: Send + 'static,
     {
         let (sender, receiver) = oneshot::channel();
+        let sent_at_us = trace.as_ref().map_or(0, |_| runtime::monotonic_us());
         self.tell(owner, move |shard| {
+            let _stay = metrics::enter(Phase::Append);
+            trace.iter().for_each(|trace| trace.arrive(sent_at_us));
             let (now, mut asks) = (runtime::now(), Vec::new());
             shard.answer_each(
                 appends,
                 sender,
+                trace,
                 |append| append.partition,
                 |partition, append, ticket| match append.claim {
                     None => partition.append(append.batch, acks, now, ticket),
@@ -137,10 +176,12 @@ impl Shard {
         &self,
         items: Vec<(P, T)>,
         sender: oneshot::Sender<Vec<(P, AppendOutcome)>>,
+        trace: Option<Arc<Trace>>,
         partition_of: impl Fn(&T) -> PartitionId,
         mut append: impl FnMut(&Rc<Partition>, T, Ticket),
     ) {
-        let answer = Rc::new(Answer { outcomes: RefCell::new(Vec::with_capacity(items.len())), sender: Some(sender) });
+        let answer =
+            Rc::new(Answer { outcomes: RefCell::new(Vec::with_capacity(items.len())), sender: Some(sender), trace });
         for (slot, (label, item)) in items.into_iter().enumerate() {
             let partition = self.partition(partition_of(&item)).and_then(|it| it.check_leader(None).map(|()| it));
             let refusal = partition.as_ref().err().copied().unwrap_or(ResponseError::NotLeaderOrFollower);
@@ -165,6 +206,7 @@ impl Shard {
         self.unwritten_bytes.set(0);
         // A write may start a task that appends at once, so the list is not borrowed across it.
         while let Some(partition) = { self.unwritten.borrow_mut().pop() } {
+            let _stay = metrics::enter(Phase::Write);
             partition.is_unwritten.set(false);
             partition.log.write();
         }
@@ -173,14 +215,15 @@ impl Shard {
 
 impl Partition {
     pub(super) fn append(self: &Rc<Self>, batch: CheckedBatch, acks: Acks, now: Now, ticket: Ticket) {
-        self.shard.unwritten_bytes.update(|bytes| bytes + batch.bytes.len());
+        let (size_bytes, messages) = (batch.bytes.len(), batch.header.record_count());
+        self.shard.unwritten_bytes.update(|bytes| bytes + size_bytes);
         let append = || {
             if matches!(acks, Acks::All { .. }) {
                 self.leader()?.admit_acks_all()?;
             }
             self.log.append(batch, self.leader_epoch.get(), now.wall_ms, false)
         };
-        self.acknowledge(append(), acks, now, ticket);
+        self.acknowledge(append().inspect(|_| self.meter.on_appended(size_bytes, messages)), acks, now, ticket);
     }
 
     /// Parks the ticket until `appended` is safe. Only a refusal, or the retry of what is safe, has nothing to wait for.
@@ -199,6 +242,10 @@ impl Partition {
                 if self.is_replicated.get() {
                     ticket.deadline_ms = now.monotonic_ms + timeout_ms;
                     self.shard.leaders.sweep_by(self, ticket.deadline_ms);
+                    let watch = ticket.answer.trace().map(|trace| Rc::new(WriteWatch(trace)));
+                    if let Some(answer) = watch.filter(|_| !is_written) {
+                        self.writes.borrow_mut().park(needed, Ticket { answer, ..ticket });
+                    }
                 }
                 self.commits.borrow_mut().park(needed, ticket);
             }

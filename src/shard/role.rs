@@ -106,6 +106,10 @@ impl Partition {
         self.log.set_replicated(state.replicas.len() > 1);
         self.is_replicated.set(state.replicas.len() > 1);
         self.is_in_isr.set(state.isr.contains(&node));
+        let old_isr = self.isr.replace(state.isr.clone());
+        if state.leader == Some(node) {
+            self.shard.leaders.count_isr_change(&old_isr, &state.isr);
+        }
         let is_new_epoch = self.leader_epoch.replace(state.leader_epoch) != state.leader_epoch;
 
         let is_kept = match &mut *self.role.borrow_mut() {

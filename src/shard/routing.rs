@@ -6,6 +6,7 @@ use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
 use super::{Owner, Partition, Shard};
+use crate::metrics::{self, Phase};
 use crate::runtime::lanes::ShardId;
 use crate::runtime::{self, oneshot};
 
@@ -46,6 +47,7 @@ impl Shard {
         if target == self.id {
             return run(self);
         }
+        let run = move |shard| metrics::during(Phase::Handle, || run(shard));
         match self.billing.payer() {
             None => self.node.lanes.send(target, move || run(Shard::current())),
             Some(payer) => self.node.lanes.send(target, move || {

@@ -8,6 +8,7 @@ use crate::api::hints;
 use crate::config::Listener;
 use crate::log::Piece;
 use crate::metadata::{Broker, Endpoint};
+use crate::metrics::{self, Kind};
 use crate::runtime;
 use crate::shard::{Detour, Fetched, View};
 use crate::types::{LeaderEpoch, NodeId};
@@ -45,7 +46,7 @@ impl Reply {
     }
 
     /// Gives the frame without its records, and the records with the positions at which they belong.
-    pub async fn encode(mut self, view: &View, listener: &Listener) -> (BytesMut, Vec<(usize, Piece)>) {
+    pub async fn encode(mut self, view: &View, listener: &Listener, kind: Kind) -> (BytesMut, Vec<(usize, Piece)>) {
         let envelope = BytesMut::with_capacity(USUAL_FIELDS_BYTES * (self.partitions.len() + 1));
         let mut writer = Writer { version: self.version, envelope, records: Vec::new() };
         writer.envelope.put_i32(0);
@@ -56,10 +57,12 @@ impl Reply {
             writer.envelope.put_i16(self.error.map_or(0, |error| error.code()));
             writer.envelope.put_i32(self.session_id);
         }
+        metrics::count_errors(kind, |visit| visit(self.error.map_or(0, |error| error.code())));
         let (mut leaders, mut step) = (Vec::new(), 0);
         let same_topic = |((left, _), _): &(PartitionKey, _), ((right, _), _): &(PartitionKey, _)| left == right;
         writer.length(Some(self.partitions.chunk_by(same_topic).count()));
         for partitions in self.partitions.chunk_by_mut(same_topic) {
+            count(kind, view, partitions);
             writer.topic(&partitions[0].0.0);
             writer.length(Some(partitions.len()));
             for ((topic, index), result) in partitions {
@@ -80,6 +83,22 @@ impl Reply {
         envelope[..4].copy_from_slice(&(size_bytes as u32).to_be_bytes());
         (envelope, records)
     }
+}
+
+/// Counts the answers for some partitions of one topic.
+fn count(kind: Kind, view: &View, partitions: &[(PartitionKey, Result<Fetched, ResponseError>)]) {
+    let results = || partitions.iter().map(|(_, result)| result);
+    metrics::count_errors(kind, |visit| {
+        results().for_each(|it| visit(it.as_ref().map_or_else(|error| error.code(), |_| 0)))
+    });
+    let Ok(placed) = partitions[0].0.0.find(view) else { return };
+    metrics::count_topic(placed.topic.id, |traffic| {
+        let sent =
+            if kind == Kind::FOLLOWER_FETCH { &mut traffic.replication_bytes_out } else { &mut traffic.bytes_out };
+        *sent += results().flatten().map(|fetched| fetched.records.size_bytes() as u64).sum::<u64>();
+        traffic.fetches += partitions.len() as u64;
+        traffic.failed_fetches += results().filter(|result| result.is_err()).count() as u64;
+    });
 }
 
 struct Writer {
@@ -292,8 +311,11 @@ mod tests {
     fn assert_same_bytes(ours: Reply, theirs: &FetchResponse) {
         let (version, mut expected) = (ours.version, BytesMut::new());
         encode_response(&mut expected, ours.correlation_id, version, theirs).unwrap();
-        let (envelope, records) =
-            futures_lite::future::block_on(ours.encode(&View::default(), &BrokerConfig::default().listeners[0]));
+        let (envelope, records) = futures_lite::future::block_on(ours.encode(
+            &View::default(),
+            &BrokerConfig::default().listeners[0],
+            Kind::new(1, false),
+        ));
         let mut frame = envelope.to_vec();
         for (position, piece) in records.into_iter().rev() {
             let Piece::Memory(bytes) = piece else { panic!("no case has a file") };

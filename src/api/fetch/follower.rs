@@ -18,6 +18,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::encode::Reply;
 use super::session::{NEW_SESSION_EPOCH, NO_SESSION_EPOCH, TopicKey, position_of};
 use super::{Limits, spend_in_order};
+use crate::metrics::{self, Phase};
 use crate::purgatory::Feed;
 use crate::runtime::{self, Permit, lanes::Waiter};
 use crate::shard::{ByShard, Demand, Detour, Fetched, Replica, Shard};
@@ -136,7 +137,7 @@ impl FollowerSession {
                 waiter.register(context);
                 if is_hurried.get() || feed.has(missing_bytes) { Poll::Ready(()) } else { Poll::Pending }
             });
-            runtime::timeout(Duration::from_millis(wait_ms), fed).await;
+            metrics::parked(runtime::timeout(Duration::from_millis(wait_ms), fed)).await;
         }
         // A session that has its memory keeps it, however much of the share a frozen peer's replies hold.
         let capacity = self.entries.capacity();
@@ -164,7 +165,7 @@ impl FollowerSession {
         drop(view);
         let ask = |(owner, demands)| {
             let replica = self.replica.clone();
-            shard.on(owner, move |owner| owner.supply_all(replica, demands, max_bytes))
+            shard.on(owner, move |owner| metrics::in_phase(Phase::Fetch, owner.supply_all(replica, demands, max_bytes)))
         };
         for answers in demands.into_iter().map(ask).collect::<Vec<_>>() {
             answers.await.into_iter().for_each(|(place, result)| results[place] = result);

@@ -22,6 +22,7 @@ use self::encode::Reply;
 use self::follower::FollowerSession;
 use self::session::Session;
 use super::{Context, Output, Refusal, Request, decode};
+use crate::metrics::{self, Kind, Phase};
 use crate::purgatory::FetchWait;
 use crate::runtime::{self, Permit, lanes::Waiter};
 use crate::shard::{ByShard, Consumer, Fetched, Read, Shard};
@@ -90,7 +91,8 @@ pub async fn answer(
             Err(error) => reply.error = Some(error),
         }
     }
-    let (envelope, records) = reply.encode(&context.shard.view(), context.listener).await;
+    let (envelope, records) =
+        reply.encode(&context.shard.view(), context.listener, Kind::new(head.api_key, context.is_peer)).await;
     output.splice(envelope, records);
     Ok(())
 }
@@ -129,7 +131,7 @@ async fn fetch(
             if parked.0.is_over() { Poll::Ready(()) } else { Poll::Pending }
         });
         // A fetch may always be answered early, and must not sit on memory that others wait for.
-        runtime::timeout(limits.max_wait, over.or(Permit::until_wanted(permit))).await;
+        metrics::parked(runtime::timeout(limits.max_wait, over.or(Permit::until_wanted(permit)))).await;
     }
     read(shard, consumer, session, limits, None).await
 }
@@ -158,7 +160,9 @@ async fn read(
     drop(view);
     let ask = |(owner, reads)| {
         let (consumer, wait) = (consumer.clone(), wait.cloned());
-        shard.on(owner, move |owner| owner.read_all(consumer, reads, limits.max_bytes, wait))
+        shard.on(owner, move |owner| {
+            metrics::in_phase(Phase::Fetch, owner.read_all(consumer, reads, limits.max_bytes, wait))
+        })
     };
     for answers in reads.into_iter().map(ask).collect::<Vec<_>>() {
         answers.await.into_iter().for_each(|(place, result)| results[place] = result);

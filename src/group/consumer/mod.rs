@@ -136,6 +136,10 @@ impl Consumers {
         members.chain(patterns).chain([ConsumerChange::TargetEpoch(None), ConsumerChange::GroupEpoch(None)]).collect()
     }
 
+    pub fn member_count(&self) -> usize {
+        self.roster.members.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.roster.members.is_empty()
     }

@@ -13,8 +13,8 @@ use crate::log::index::SegmentIndex;
 use crate::log::seal::seal;
 use crate::log::snapshot::Snapshot;
 use crate::log::storage::with_descriptors;
-use crate::runtime;
 use crate::types::Offset;
+use crate::{metrics, runtime};
 
 impl Log {
     /// Finishes the segment that ends at `next_base`.
@@ -22,7 +22,9 @@ impl Log {
         let index = self.state.borrow_mut().segment(base_offset).and_then(|segment| segment.index.clone());
         let index = index.expect("a segment keeps its index until it is sealed");
         let _turn = self.upkeep.take().await;
+        let began_us = runtime::monotonic_us();
         if self.store_index(index.clone(), snapshot, true).await.is_ok() {
+            metrics::count_flush(runtime::monotonic_us() - began_us, None);
             self.keep_sealed_index(base_offset, index);
             self.advance_recovery_point(next_base);
         }
@@ -57,7 +59,9 @@ impl Log {
         }
         let unnamed = (self.state.borrow().named_base < Some(base_offset)).then(|| self.dir.now());
         let work = move || file.sync().and_then(|()| unnamed.map_or(Ok(()), |dir| with_descriptors(|| dir.sync())));
+        let began_us = runtime::monotonic_us();
         self.keep_up("syncing", work).await?;
+        metrics::count_flush(runtime::monotonic_us() - began_us, Some(self.dir.id.topic));
         self.state.borrow_mut().named_base = Some(base_offset);
         self.advance_recovery_point(end_offset);
         Ok(())

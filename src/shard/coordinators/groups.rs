@@ -6,10 +6,13 @@ use kafka_protocol::ResponseError;
 
 use super::{Asker, Host, Hosts, Machine, Turn};
 use crate::config::BrokerConfig;
-use crate::group::{Caller, Commit, Coordinator, Effects, Malformed, OFFSETS_TOPIC, Record, Request, Response, Step};
+use crate::group::{
+    Caller, Commit, Coordinator, Effects, Malformed, OFFSETS_TOPIC, Record, Request, Response, Standing, Step,
+};
 use crate::log::Appended;
 use crate::protocol::ApiError;
 use crate::record::{BatchHeader, Marker};
+use crate::runtime;
 use crate::shard::transactions::Held;
 use crate::shard::{Owner, Partition, Shard};
 use crate::transaction::{Claim, Decision, Producer};
@@ -149,6 +152,23 @@ impl Shard {
         request: Request,
     ) -> impl Future<Output = Result<Response, ApiError>> + use<> {
         self.ask_host::<Groups, _>(owner, move |host, asker| host.handle(&caller, request, asker))
+    }
+
+    /// The groups of this shard's coordinators that fit in `room_bytes`, and whether any did not.
+    pub(in crate::shard) async fn group_standings(&self, mut room_bytes: usize) -> (Vec<Standing>, bool) {
+        let (mut standings, mut is_cut) = (Vec::new(), false);
+        let hosts: Vec<_> = self.groups.by_partition.borrow().values().cloned().collect();
+        for host in hosts {
+            let mut after = None;
+            while let Some((id, standing)) =
+                host.peek(|groups| groups.coordinator.next_standing(after.as_ref(), &mut room_bytes)).flatten()
+            {
+                (after, is_cut) = (Some(id), is_cut || standing.is_none());
+                standings.extend(standing);
+                runtime::yield_if_needed().await;
+            }
+        }
+        (standings, is_cut)
     }
 
     /// Commits offsets once the offsets partition is known to be part of the transaction.

@@ -17,6 +17,7 @@ use kafka_protocol::ResponseError;
 use super::load::load;
 use super::outbox::{Mail, Outbox};
 use super::{Machine, Turn};
+use crate::metrics::{self, Phase};
 use crate::protocol::ApiError;
 use crate::runtime::{self, Notify};
 use crate::shard::Partition;
@@ -68,7 +69,7 @@ impl<M: Machine> Host<M> {
 
     /// With an empty log, the coordinator is running when this returns.
     pub(super) fn start(self: Rc<Self>) {
-        runtime::run_now(self.run());
+        runtime::run_now(metrics::in_phase(Phase::Handle, self.run()));
     }
 
     /// Says whether the host goes on.
@@ -91,6 +92,11 @@ impl<M: Machine> Host<M> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Looks at the coordinator, if it is running.
+    pub(super) fn peek<T>(&self, look: impl FnOnce(&M) -> T) -> Option<T> {
+        self.running.borrow().as_ref().map(|running| look(&running.machine))
     }
 
     /// Changes the coordinator, if it is running, in a way that has no effects.
@@ -122,7 +128,7 @@ impl<M: Machine> Host<M> {
 
     /// Appends the records that have gathered, so that they come before whatever is appended next.
     pub(super) fn flush(&self) {
-        let Partition { shard, log, leader_epoch, moved, .. } = &*self.partition;
+        let Partition { shard, log, leader_epoch, moved, meter, .. } = &*self.partition;
         let mut running = self.running.borrow_mut();
         let Some(Running { outbox, waiting, failure: failure @ None, .. }) = running.as_mut() else { return };
         if self.is_closed.get() || !self.partition.is_leader() {
@@ -130,7 +136,8 @@ impl<M: Machine> Host<M> {
         }
         let (now, epoch) = (runtime::now(), leader_epoch.get());
         if outbox.has_records() {
-            let mut batches = outbox.take_batches();
+            let mut batches =
+                outbox.take_batches().inspect(|it| meter.on_appended(it.bytes.len(), it.header.record_count()));
             *failure = batches.find_map(|batch| log.append(batch, epoch, now.wall_ms, M::USES_RESERVE).err());
             shard.write_soon(&self.partition);
         }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use kafka_protocol::ResponseError;
 
 use crate::log::{Copies, CopyError, Cut};
+use crate::metrics::{self, Phase};
 use crate::replica::follower::{FetchPosition, FetchReply, Reaction, is_passing};
 use crate::runtime;
 use crate::shard::Partition;
@@ -74,10 +75,13 @@ impl Partition {
 
     fn append_copies(&self, copies: Copies) -> Next {
         self.throttle(Side::Follower).inspect(|throttle| throttle.spend(copies.size_bytes()));
+        let size_bytes = copies.size_bytes();
         let appended = match &*self.role.borrow() {
             Role::Follower(follower, _) => self.log.append_copies(copies, |epoch| follower.accepts(epoch)),
             _ => return Next::Ask,
         };
+        self.meter.on_copied(if appended.is_ok() { size_bytes } else { 0 });
+        let _stay = metrics::enter(Phase::Write);
         self.log.write();
         match appended {
             Ok(()) if self.log.is_written() => Next::Ask,

@@ -9,6 +9,7 @@ use futures_lite::FutureExt;
 
 use crate::log::Copies;
 use crate::metadata::Endpoint;
+use crate::metrics::{self, Phase};
 use crate::peer::fetch::{self, Answer, Ask, Session};
 use crate::peer::{Connection, PeerError};
 use crate::runtime::lanes::{RemoteWaker, ShardId, Waiter};
@@ -45,7 +46,7 @@ impl Link {
                 let waiter = Waiter::default();
                 shared.lock().waker = Some(waiter.remote());
                 let closed = shared.wait(&waiter, |mail| mail.is_closed.then_some(()));
-                closed.or(serve(host.node, &endpoint, &shared, &waiter)).await;
+                metrics::in_phase(Phase::Replicate, closed.or(serve(host.node, &endpoint, &shared, &waiter))).await;
             });
         });
         Self(mailbox)

@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 pub use self::link::WATERMARK_WAIT_MS;
 pub(super) use self::stream::Stream;
 use super::{Partition, Shard};
+use crate::metrics::{Window, figures::FetcherFigures};
 use crate::runtime::{self, LogThrottle, lanes::ShardId};
 use crate::types::{NodeId, PartitionId};
 
@@ -57,6 +58,10 @@ impl Shard {
 }
 
 impl Fetchers {
+    pub(super) fn figures(&self, window: Window) -> Vec<FetcherFigures> {
+        self.streams.borrow().values().flatten().map(|stream| stream.figures(window)).collect()
+    }
+
     fn complain(&self, complaint: std::fmt::Arguments<'_>) {
         if let Some(suppressed) = self.complaints.admit(runtime::now().monotonic_ms) {
             tracing::warn!("{complaint}{suppressed}");

@@ -18,6 +18,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::copy::Next;
 use super::link::Link;
 use crate::log::Copies;
+use crate::metrics::figures::FetcherFigures;
+use crate::metrics::{self, Phase, Recent, Window};
 use crate::peer::PeerError;
 use crate::peer::fetch::{Answer, Ask};
 use crate::replica::follower::{Backoff, FetchPosition};
@@ -46,6 +48,16 @@ pub struct Stream {
     writing: RefCell<FxHashSet<PartitionId>>,
     is_closed: Cell<bool>,
     changed: Notify,
+    is_failing: Cell<bool>,
+    fetched: RefCell<Recent<Fetches>>,
+}
+
+#[derive(Default)]
+struct Fetches {
+    count: u64,
+    /// Those after which some partition still lagged.
+    full: u64,
+    size_bytes: u64,
 }
 
 struct Member {
@@ -57,20 +69,46 @@ struct Member {
 
 impl Stream {
     pub(super) fn start(shard: &'static Shard, leader: NodeId, link_host: ShardId) -> Rc<Self> {
-        let (members, due, resume_at, delayed, writing, is_closed, changed) = Default::default();
-        let stream =
-            Rc::new(Self { shard, leader, link_host, members, due, resume_at, delayed, writing, is_closed, changed });
+        let (members, due, resume_at, delayed, writing, is_closed, changed, is_failing, fetched) = Default::default();
+        let stream = Rc::new(Self {
+            shard,
+            leader,
+            link_host,
+            members,
+            due,
+            resume_at,
+            delayed,
+            writing,
+            is_closed,
+            changed,
+            is_failing,
+            fetched,
+        });
         let this = stream.clone();
         runtime::run_now(async move {
             // The change of metadata that is being applied may bring more partitions.
             future::yield_now().await;
-            this.changed.until(|| this.is_closed.get()).or(this.run()).await;
+            metrics::in_phase(Phase::Replicate, this.changed.until(|| this.is_closed.get()).or(this.run())).await;
         });
         stream
     }
 
     pub(super) fn len(&self) -> usize {
         self.members.borrow().len()
+    }
+
+    pub(super) fn figures(&self, window: Window) -> FetcherFigures {
+        let fetched = self.fetched.borrow();
+        let fetches_per_second = fetched.per_second(window, |fetches| fetches.count);
+        FetcherFigures {
+            leader: self.leader,
+            shard: self.shard.id.index(),
+            partitions: self.len(),
+            is_failing: self.is_failing.get(),
+            fetches_per_second,
+            bytes_per_second: fetched.per_second(window, |fetches| fetches.size_bytes),
+            full_share: fetched.per_second(window, |fetches| fetches.full) / fetches_per_second.max(f64::MIN_POSITIVE),
+        }
     }
 
     pub(super) fn add(&self, partition: &Rc<Partition>) {
@@ -100,6 +138,7 @@ impl Stream {
         let mut backoff = Backoff::default();
         loop {
             let Err(error) = self.converse(&mut backoff).await;
+            self.is_failing.set(true);
             if backoff.is_fresh() {
                 let complaint = format_args!("cannot fetch from broker {}, and will keep trying: {error}", self.leader);
                 self.shard.fetchers.complain(complaint);
@@ -127,16 +166,30 @@ impl Stream {
             let answers = reply.or(hurry).await?;
             *backoff = Backoff::default();
             self.shard.node.storage.page_cache_room().await;
+            self.is_failing.set(false);
+            let (mut size_bytes, mut is_full) = (0, false);
             for (answer, copies) in answers {
                 self.shard.catch_up();
+                size_bytes += copies.size_bytes() as u64;
                 self.take_answer(&answer, copies);
+                is_full =
+                    is_full || self.members.borrow().get(&answer.partition).is_some_and(|it| it.partition.lag() > 0);
                 runtime::yield_if_needed().await;
             }
+            self.count_fetch(size_bytes, is_full);
             if !self.writing.borrow().is_empty() {
                 runtime::timeout(WRITES_WAIT_MAX, self.changed.until(|| self.writing.borrow().is_empty())).await;
                 self.writing.borrow_mut().clear();
             }
         }
+    }
+
+    fn count_fetch(&self, size_bytes: u64, is_full: bool) {
+        let mut fetched = self.fetched.borrow_mut();
+        let fetches = fetched.present();
+        fetches.count += 1;
+        fetches.full += u64::from(is_full);
+        fetches.size_bytes += size_bytes;
     }
 
     async fn until_due(&self) {

@@ -42,6 +42,7 @@ impl Shard {
             shard.answer_each(
                 marks,
                 sender,
+                None,
                 |mark| mark.partition,
                 |partition, mark, ticket| {
                     let appended = partition.mark(&mark, now);

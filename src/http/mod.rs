@@ -1,0 +1,13 @@
+//! The HTTP listener: `/metrics`, `/health` and `/ready`.
+//!
+//! It runs on plain threads, so that it answers while the node starts and when a shard is stuck, and so that no
+//! shard spends time on text or on a slow scraper. It only reads.
+
+mod message;
+mod process;
+mod routes;
+mod server;
+mod site;
+
+pub use server::{ListenError, listen};
+pub use site::{Site, Stage};
