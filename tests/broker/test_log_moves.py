@@ -5,9 +5,11 @@ import shutil
 import pytest
 
 from client import EARLIEST, eventually
+from cluster import Cluster
 from harness import IO_MODES, KIB, MIB, Load, values
 from records import build_batch
 from test_admin import NODE, alter
+from three_nodes import PREFERRED, borrowed, ids
 
 RATE = "replica.alter.log.dirs.io.max.bytes.per.second"
 UNKNOWN_TOPIC_OR_PARTITION, LOG_DIR_NOT_FOUND = 3, 57
@@ -142,6 +144,43 @@ def test_a_start_uses_a_complete_copy_only_if_the_original_was_retired(start_two
     wait_until_in(client, topic, broker.b)
     assert values(client, topic) == stored
     eventually(lambda: names(broker.a, topic) + names(broker.b, topic) == [original.name])
+
+
+def test_what_a_replica_cuts_during_a_move_is_cut_from_the_copy_too():
+    settings = {
+        "log.dirs": lambda node: f"{node.data},{node.data}-b",
+        "ringway.shards": 1,
+        "broker.session.timeout.ms": 300_000,
+        "auto.leader.rebalance.enable": "false",
+        RATE: 20 * KIB,
+    }
+    with Cluster("ringway", nodes=3, settings=settings) as cluster, borrowed(cluster) as trio:
+        _, old, heir = trio.ranked()
+        topic, target = trio.create([old, heir]), f"{old.data}-b"
+
+        def reassign(nodes):
+            partitions = [{"partition_index": 0, "replicas": ids(nodes)}]
+            topics = [{"name": topic.name, "partitions": partitions}]
+            trio.at(old).call("AlterPartitionReassignments", 0, topics=topics)
+
+        trio.write(old, topic, b"shared")
+        trio.pause(heir)
+        # The fetch that was waiting when it froze may bring it the first of these.
+        for value in [b"perhaps", *[b"lost" * 200 * KIB] * 4]:
+            trio.write(old, topic, value, acks=1)
+        assert move(trio.at(old), topic.name, target) == {0}
+        eventually(lambda: replicas(trio.at(old), topic)[target, True].partition_size > 4 * KIB)
+        reassign([heir, old])
+        assert trio.elect(topic, PREFERRED) == 0
+        eventually(lambda: trio.partitions(old, topic)[0].leader_id == heir.id)
+        trio.resume(heir)
+        trio.write(trio.settle(topic, leaders=[heir]), topic, b"new" * 2 * KIB)
+        kept = trio.read(heir, topic)
+
+        assert alter(trio.at(old), str(old.id), {RATE: str(100 * MIB)}) == 0
+        wait_until_in(trio.at(old), topic, target)
+        reassign([old])
+        assert trio.read(trio.settle(topic, leaders=[old], replicas=[old]), topic) == kept
 
 
 def test_a_folder_can_be_chosen_before_a_partition_exists_or_is_written(start_two):

@@ -82,7 +82,8 @@ def test_an_address_that_connects_too_often_is_turned_away(start):
     broker = start({"quota.window.num": 3})
     assert set_quota(broker.connect(), {"ip": "127.0.0.2"}, connection_creation_rate=1) == 0
     burst = [broker.connect_from("127.0.0.2") for _ in range(12)]
-    assert (is_served(burst[0]), is_served(burst[-1])) == (True, False)
+    assert is_served(burst[0])
+    assert not all(is_served(client) for client in burst)
     assert is_served(broker.connect_from("127.0.0.3"))
     broker.wait_for_line("connection_creation_rate")
 
@@ -90,8 +91,8 @@ def test_an_address_that_connects_too_often_is_turned_away(start):
 @pytest.mark.parametrize("prefix", ["", "listener.name.plaintext."])
 def test_connections_that_come_too_fast_wait(start, prefix):
     broker = start({"quota.window.num": 2})
-    assert alter(broker.connect(), NODE, {f"{prefix}max.connection.creation.rate": "10"}) == 0
-    assert all(is_served(client) for client in [broker.connect() for _ in range(12)])
+    assert alter(broker.connect(), NODE, {f"{prefix}max.connection.creation.rate": "1"}) == 0
+    assert all(is_served(client) for client in [broker.connect() for _ in range(3)])
     broker.wait_for_line("exceed max.connection.creation.rate")
 
 

@@ -195,7 +195,11 @@ impl Log {
                 self.check_move(target)?;
             }
         };
-        async { Ok(mover.store_checkpoints().await) }.or(halted).await?;
+        let stored = async {
+            mover.store_checkpoints().await;
+            Ok(())
+        };
+        stored.or(halted).await?;
 
         let mut has_caught_up = false;
         loop {
@@ -211,8 +215,9 @@ impl Log {
             let goal = self.state.borrow_mut().goal();
             let missing_bytes = copy.get().missing_bytes(&goal);
             let is_near = missing_bytes <= max_bytes;
+            // Paying first keeps many moves from each taking the same allowance.
+            mover.spend(missing_bytes.min(max_bytes) as usize);
             if is_near && has_caught_up && goal.cut_from.is_none() {
-                mover.spend(missing_bytes as usize);
                 return self.switch(target, copy).await;
             }
             let (first_base, has_folder) = (self.state.borrow().segments[0].base_offset, !goal.segments.is_empty());
@@ -226,7 +231,6 @@ impl Log {
             running.copied_bytes = copy.get().size_bytes();
             match stepped {
                 Ok(copied_bytes) => {
-                    mover.spend(copied_bytes as usize);
                     self.storage.note_written(target, copied_bytes);
                     has_caught_up = is_near;
                 }
