@@ -12,7 +12,7 @@ import pytest
 from client import eventually, unique
 from cluster import Cluster, free_port
 from groups import Member, await_group, commit, find_coordinator, form, offset_entry
-from harness import KIB, MIB, Load, create_wide_topic, fetch_fields, is_served
+from harness import KIB, MIB, STORAGE_ERROR, Load, create_wide_topic, fetch_fields, is_served
 from records import build_batch
 from scraping import ANY_PORT, Scrape, get, http_port, until
 from three_nodes import Trio
@@ -252,6 +252,46 @@ def test_a_cluster_tells_of_a_lost_follower_and_of_lag_on_other_nodes():
         offline = f"{CONTROLLER}offlinepartitionscount"
         eventually(lambda: Scrape(chief)(offline) + Scrape(follower)(offline) == 1)
         assert Scrape(chief).all("kafka_log_log_size", topic=alone.name) == []
+
+
+def test_a_throttled_follower_shows_its_lag_and_its_election_counts_as_unclean():
+    slow = {"follower.replication.throttled.rate": 1, "replica.fetch.max.bytes": KIB}
+    with Cluster("ringway", 3, {**SETTINGS, **slow}) as cluster:
+        trio, (leader, follower, third) = Trio(cluster), cluster.nodes
+        configs = {
+            "follower.replication.throttled.replicas": "*",
+            "unclean.leader.election.enable": "true",
+        }
+        topic = trio.create([leader, follower], configs=configs)
+        follower.kill()
+        trio.settle(topic, isr=[leader])
+        for _ in range(10):
+            trio.write(leader, topic, bytes(100 * KIB))
+        follower.start()
+
+        def lag_and_end():
+            scrape = Scrape(follower)
+            lag = scrape("kafka_server_replicafetchermanager_maxlag", clientId="Replica")
+            return lag and lag + scrape("kafka_log_log_logendoffset", topic=topic.name, partition=0)
+
+        eventually(lambda: lag_and_end() == 10)
+        unclean = "kafka_controller_controllerstats_uncleanleaderelections_total"
+        assert sum(Scrape(node)(unclean) for node in cluster.nodes) == 0
+        leader.kill()
+        eventually(lambda: Scrape(follower)(unclean) + Scrape(third)(unclean) == 1)
+
+
+def test_a_node_whose_only_folder_has_failed_is_unhealthy(start):
+    broker = start(SETTINGS, {"fsize": MIB})
+    client = broker.connect()
+    topic, batch = client.create_topic(), build_batch([bytes(600 * KIB)])
+    assert [client.produce(topic, batch).error_code for _ in range(2)] == [0, STORAGE_ERROR]
+    for path in ["/health", "/ready"]:
+        refusal = get(broker, path)
+        assert (refusal.status, refusal.text) == (503, "every log folder is offline\n")
+    scrape = Scrape(broker)
+    assert scrape("kafka_log_logmanager_offlinelogdirectorycount") == 1
+    assert scrape(f"{REPLICAS}offlinereplicacount") == 1
 
 
 def test_a_node_that_waits_for_its_cluster_is_healthy_and_not_ready():

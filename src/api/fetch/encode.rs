@@ -21,6 +21,8 @@ const FLEXIBLE_SINCE: i16 = 12;
 const HINTS_SINCE: i16 = 16;
 /// Enough for most partitions' fields, and for the fields before them.
 const USUAL_FIELDS_BYTES: usize = 64;
+/// The most partitions that are counted in one step.
+const COUNTED_MAX: usize = 1024;
 
 pub struct Reply {
     correlation_id: i32,
@@ -62,7 +64,12 @@ impl Reply {
         let same_topic = |((left, _), _): &(PartitionKey, _), ((right, _), _): &(PartitionKey, _)| left == right;
         writer.length(Some(self.partitions.chunk_by(same_topic).count()));
         for partitions in self.partitions.chunk_by_mut(same_topic) {
-            count(kind, view, partitions);
+            for counted in partitions.chunks(COUNTED_MAX) {
+                count(kind, view, counted);
+                if counted.len() == COUNTED_MAX {
+                    runtime::yield_if_needed().await;
+                }
+            }
             writer.topic(&partitions[0].0.0);
             writer.length(Some(partitions.len()));
             for ((topic, index), result) in partitions {
