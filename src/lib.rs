@@ -8,6 +8,7 @@ pub mod cli;
 pub mod client;
 pub mod config;
 pub mod controller;
+pub mod doctor;
 pub mod group;
 pub mod http;
 pub mod log;

@@ -11,6 +11,7 @@ pub const VERSIONS: RangeInclusive<i16> = 0..=9;
 const NULLABLE_PROTOCOL_SINCE: i16 = 7;
 
 pub async fn handle(context: &Context, request: JoinGroupRequest) -> JoinGroupResponse {
+    context.shard.observer().on_join(context.peer, &request.group_id);
     // Copied, so that the request's bytes are not held while it waits.
     let member_id = request.member_id.to_string();
     let mut response = coordinators::ask(context, Request::Join(request)).await.unwrap_or_else(|error| {

@@ -15,6 +15,9 @@ const BATCHED_SINCE: i16 = 3;
 pub async fn handle(context: &Context, request: LeaveGroupRequest) -> LeaveGroupResponse {
     let is_batched = context.version >= BATCHED_SINCE;
     let members = if is_batched { request.members } else { vec![MemberIdentity::default().with_member_id(request.member_id)] };
+    if let [member] = &members[..] {
+        context.shard.observer().on_leave(context.peer, &request.group_id, &member.member_id);
+    }
     let response = LeaveGroupResponse::default();
     match coordinators::ask::<Vec<MemberResponse>>(context, Request::Leave { group: request.group_id.0, members }).await {
         Ok(members) if is_batched => response.with_members(members),

@@ -17,6 +17,7 @@ use super::{Context, coordinators};
 use crate::group::OFFSETS_TOPIC;
 use super::admin::{self, CLUSTER_OPERATIONS, Reach, TOPIC_OPERATIONS, broker_ids, operations_if, text};
 use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX};
+use crate::doctor::Client;
 use crate::metadata::{Broker, Endpoint, Image, Partition, Topic, check_topic_name, is_internal_topic};
 use crate::transaction::STATE_TOPIC;
 use crate::runtime::{self, LogThrottle};
@@ -30,6 +31,9 @@ const FIRST_VERSION_WITH_LISTENER_ERROR: i16 = 6;
 
 /// How long the answer waits for new topics. Without a quorum, clients still need to hear of the others.
 const CREATION_WAIT_MS: i32 = 2000;
+
+/// How many missing topics of one request the doctor hears of.
+const OBSERVED_TOPICS_MAX: usize = 8;
 
 thread_local! {
     /// A client asks again and again for a topic that could not be created.
@@ -45,6 +49,7 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
         create_missing(context, names.iter().map(|name| name.as_str())).await;
     }
 
+    let names_topics = !names.is_empty();
     let image = context.image();
     let is_old = context.version < FIRST_VERSION_WITH_LISTENER_ERROR;
     let reach = Reach::new(context, &image, if is_old { ResponseError::LeaderNotAvailable } else { ResponseError::ListenerNotFound });
@@ -57,6 +62,9 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
         topic.topic_authorized_operations =
             operations_if(request.include_topic_authorized_operations, TOPIC_OPERATIONS);
     }
+    if is_by_name && names_topics {
+        observe(context, &topics);
+    }
 
     MetadataResponse::default()
         .with_brokers(admin::live_brokers(&image, &context.listener.name).map(describe_broker).collect())
@@ -67,6 +75,19 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
             request.include_cluster_authorized_operations,
             CLUSTER_OPERATIONS,
         ))
+}
+
+/// Tells the doctor of the first few names that are no topic's, and of a client that now knows where to go.
+fn observe(context: &Context, topics: &[MetadataResponseTopic]) {
+    let (now, client) = (runtime::now(), Client::new(&context.client_id, context.peer.ip()));
+    let mut observer = context.shard.observer();
+    let missing = topics.iter().filter(|topic| topic.error_code != 0 && !topic.is_internal);
+    for name in missing.filter_map(|topic| topic.name.as_ref()).take(OBSERVED_TOPICS_MAX) {
+        observer.on_missing_topic(now, &client, name);
+    }
+    if topics.iter().flat_map(|topic| &topic.partitions).any(|partition| partition.error_code == 0) {
+        observer.on_directions(now, client, &context.listener.name);
+    }
 }
 
 /// Waits for the new topics, which saves the client a retry. One that cannot be created stays unknown, as on Apache.

@@ -5,6 +5,7 @@ mod alter;
 mod context;
 mod coordinators;
 mod error_codes;
+mod examine;
 mod fetch;
 mod hints;
 mod loggers;
@@ -168,6 +169,7 @@ pub async fn answer(
     let RequestHead { api_key, version, correlation_id, .. } = request.head;
     if !is_served(&request.head) {
         return match api_key {
+            protocol::EXAMINE_KEY => Box::pin(examine::answer(context, request, output)).await,
             ApiVersionsRequest::KEY => output.respond(correlation_id, 0, &api_versions::unsupported_version()),
             _ => Err(Refusal::NotServed { api_key, version }),
         };

@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 use super::error_codes::ErrorCodes;
 use super::{Output, Refusal, admin, decode, hints};
 use crate::config::Listener;
+use crate::doctor::Batches;
 use crate::metadata::Topic;
 use crate::metrics::{self, Kind, Meter};
 use crate::protocol::{ApiError, RequestHead};
@@ -47,6 +48,8 @@ pub struct PendingProduce {
     owners: SmallVec<[Outcomes<Place>; 2]>,
     permit: Option<Permit>,
     meter: Meter,
+    /// Those that passed their checks.
+    pub batches: Batches,
 }
 
 /// Sends off every batch of a request. It waits for memory and for the page cache, never for a write.
@@ -67,8 +70,17 @@ pub async fn start(
     let ProduceRequest { acks, timeout_ms, transactional_id, topic_data, .. } = request;
     let rules = Rules { version, acks, transactional_id: transactional_id.map(|id| id.0) };
     let response = ProduceResponse::default().with_responses(Vec::with_capacity(topic_data.len()));
-    let mut pending =
-        PendingProduce { correlation_id, version, acks, timeout_ms, response, owners: SmallVec::new(), permit, meter };
+    let mut pending = PendingProduce {
+        correlation_id,
+        version,
+        acks,
+        timeout_ms,
+        response,
+        owners: SmallVec::new(),
+        permit,
+        meter,
+        batches: Batches::default(),
+    };
     let mut appends = ByShard::default();
     // A limit for each batch would let many tiny bad batches draw a reply far larger than the request.
     let mut blames_left = RECORD_ERRORS_MAX;
@@ -101,6 +113,11 @@ pub async fn start(
                 if let (Ok((_, batch)), Some(permit)) = (&mut checked, permit) {
                     batch.bytes = Permit::attach(permit, std::mem::take(&mut batch.bytes));
                 }
+            }
+            if let Ok((_, batch)) = &checked {
+                let (records, size_bytes) =
+                    (batch.header.record_count().unsigned_abs().into(), batch.bytes.len() as u64);
+                pending.batches.add(&Batches { count: 1, records, size_bytes });
             }
             match checked {
                 Ok((owner, batch)) => appends.push(

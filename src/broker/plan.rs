@@ -3,6 +3,7 @@
 use super::BrokerError;
 use crate::config::{BrokerConfig, IoMode};
 use crate::runtime::machine;
+use crate::shard::Allowance;
 
 /// Unless it is set, `ringway.memory.bytes` is this for each shard, within the two bounds below.
 const MEMORY_PER_SHARD_BYTES: u64 = 256 << 20;
@@ -42,6 +43,7 @@ pub struct Plan {
     pub memory_bytes: usize,
     pub open_segments_per_shard: usize,
     pub sockets_max: usize,
+    pub allowance: Allowance,
 }
 
 impl Plan {
@@ -65,6 +67,11 @@ impl Plan {
             memory_bytes: memory_bytes.try_into().unwrap_or(usize::MAX),
             open_segments_per_shard: (half / descriptors_per_segment / shards).max(2),
             sockets_max: half.max(2),
+            allowance: Allowance {
+                cores: machine.usable_cores.min(allowed.len()),
+                descriptors: machine.descriptors,
+                open_segments: half / descriptors_per_segment,
+            },
         })
     }
 }

@@ -185,6 +185,7 @@ fn share(
         config: config.clone(),
         broker_epoch,
         lanes,
+        allowance: plan.allowance,
         memory,
         storage: Storage::start(&folders.data, limits)?,
         quorum: quorum.handle(),

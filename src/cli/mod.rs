@@ -1,6 +1,7 @@
 //! The command line.
 
 mod check;
+mod doctor;
 mod size;
 mod source;
 mod start;
@@ -25,6 +26,8 @@ enum Command {
     /// Work out a topic's partitions, or a link's socket buffers
     #[command(subcommand)]
     Size(size::SizeCommand),
+    /// Ask every node what limits it, and print what to change. Exits 0 if healthy, 1 with findings, 2 with no answer
+    Doctor(doctor::DoctorArgs),
 }
 
 /// Runs the command that the process's arguments name.
@@ -33,5 +36,6 @@ pub fn run() -> ExitCode {
         Command::Start(source) => start::run(&source),
         Command::Check(args) => check::run(&args),
         Command::Size(command) => size::run(&command),
+        Command::Doctor(args) => doctor::run(&args),
     }
 }

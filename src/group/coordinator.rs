@@ -16,7 +16,7 @@ use super::pending::Key;
 use super::records::Change;
 use super::scope::{Scope, Timer};
 use super::state::State;
-use super::{Caller, Event, Record, Request, Response, Standing, Step, Text, Token, keep};
+use super::{Caller, Event, Eviction, Record, Request, Response, Signs, Standing, Step, Text, Token, Topics, keep};
 use crate::config::GroupConfig;
 use crate::protocol::ApiError;
 use crate::record::Outcome;
@@ -218,6 +218,22 @@ impl Coordinator {
     /// A group's latest rebalances and removals, oldest first.
     pub fn history(&self, group: &Text) -> impl Iterator<Item = &Event> {
         self.groups.get(group).into_iter().flat_map(|group| group.history.events())
+    }
+
+    pub fn has_group(&self, group: &Text) -> bool {
+        self.groups.contains_key(group)
+    }
+
+    /// The group that follows `last` in the order of ids, and what is amiss in it.
+    pub fn signs_after(&self, last: Option<&Text>, topics: &dyn Topics) -> Option<(Text, Option<Signs>)> {
+        let start = last.map_or(Bound::Unbounded, Bound::Excluded);
+        let (id, group) = self.groups.range::<Text, _>((start, Bound::Unbounded)).next()?;
+        Some((id.clone(), group.state.signs(id, &group.history, topics)))
+    }
+
+    /// Whether the evicted client is back with a longer timeout.
+    pub fn has_remedied(&self, eviction: &Eviction) -> bool {
+        self.groups.get(&keep(&eviction.group)).is_some_and(|group| group.state.has_remedied(eviction))
     }
 
     #[cfg(test)]

@@ -2,25 +2,29 @@
 //!
 //! It is kept in memory only. An event is one line, whatever a client put in its id or its reason.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 
+use super::Text;
 use super::limits::{HISTORY_MAX_EVENTS, NAME_CHARGE_BYTES, QUOTE_MAX_BYTES};
+use super::signs::{Lapse, Pulse};
 
 /// What a member did, or what happened to it or to the group.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cause {
     pub member: Option<String>,
     pub what: String,
+    /// The deadline that the member missed, or may have.
+    pub lapse: Option<Lapse>,
 }
 
 impl Cause {
     pub fn by(member: &str, what: impl Into<String>) -> Self {
-        Self { member: Some(quote(member)), what: what.into() }
+        Self { member: Some(quote(member)), what: what.into(), lapse: None }
     }
 
     pub fn of_group(what: &str) -> Self {
-        Self { member: None, what: what.into() }
+        Self { member: None, what: what.into(), lapse: None }
     }
 
     /// Adds the reason that the client gave, if it gave one.
@@ -31,17 +35,29 @@ impl Cause {
         self
     }
 
+    /// A member that left of its own accord. Java's consumer says so when it was not polled in time.
+    pub fn left(member: &str, reason: Option<&str>) -> Self {
+        let lapse = match reason.unwrap_or_default() {
+            "" => Some(Lapse::Unexplained),
+            reason => ["poll timeout", "max.poll"].iter().any(|sign| reason.contains(sign)).then_some(Lapse::Resigned),
+        };
+        Self { lapse, ..Self::by(member, "left").with_reason(reason) }
+    }
+
     /// A session that ran out `late_ms` ago.
     pub fn silence(member: &str, setting: &str, timeout_ms: i32, late_ms: u64) -> Self {
-        let timeout_ms = timeout_ms.max(0) as u64;
-        let (silence, timeout) = (Seconds(timeout_ms + late_ms), Seconds(timeout_ms));
-        Self::by(member, format!("no heartbeat for {silence}; {setting} is {timeout}"))
+        let timeout = Seconds(timeout_ms.max(0) as u64);
+        let silence = Seconds(timeout.0 + late_ms);
+        let lapse =
+            Lapse::Silence { timeout_ms, silent_ms: silence.0, is_brokers_setting: setting.starts_with("group.") };
+        Self { lapse: Some(lapse), ..Self::by(member, format!("no heartbeat for {silence}; {setting} is {timeout}")) }
     }
 
     /// A step of a rebalance that a member did not take in time.
     pub fn overdue(member: &str, step: &str, timeout_ms: i32) -> Self {
         let timeout = Seconds(timeout_ms.max(0) as u64);
-        Self::by(member, format!("did not {step} within max.poll.interval.ms, {timeout}"))
+        let what = format!("did not {step} within max.poll.interval.ms, {timeout}");
+        Self { lapse: Some(Lapse::Overdue), ..Self::by(member, what) }
     }
 }
 
@@ -55,7 +71,9 @@ impl fmt::Display for Cause {
 }
 
 fn quote(text: &str) -> String {
-    text[..text.floor_char_boundary(QUOTE_MAX_BYTES)].replace(char::is_control, " ")
+    // Rust spells out by number what is not printable, such as the marks that reorder text.
+    let is_unprintable = |character: char| character.is_control() || character.escape_debug().len() > 2;
+    text[..text.floor_char_boundary(QUOTE_MAX_BYTES)].replace(is_unprintable, " ")
 }
 
 struct Seconds(u64);
@@ -108,6 +126,8 @@ pub struct History {
     size_bytes: usize,
     /// The trigger and the start of the rebalance that is under way.
     pub rebalance: Option<(Cause, u64)>,
+    /// At most one for each member, whose charge covers it.
+    pub(super) pulses: BTreeMap<Text, Pulse>,
 }
 
 impl History {

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{
     describe_groups_response, leave_group_request, leave_group_response, list_groups_response,
 };
 
-use super::{Event, Record, Text, Topics};
+use super::{Event, Eviction, Record, Text, Topics};
 use crate::protocol::ApiError;
 use crate::types::{Now, ProducerId, TopicId};
 
@@ -54,6 +54,8 @@ pub struct Effects {
     pub replies: Vec<(Token, Result<Response, ApiError>)>,
     /// To log, each with its group.
     pub events: Vec<(Text, Event)>,
+    /// To tell the doctor of.
+    pub evictions: Vec<Eviction>,
 }
 
 /// A request to one group, or for `List` to all of a coordinator's.

@@ -23,6 +23,7 @@ mod pending;
 mod records;
 mod roster;
 mod scope;
+mod signs;
 mod standing;
 mod state;
 mod tally;
@@ -37,6 +38,7 @@ pub use history::{Cause, Event, EventKind};
 pub(crate) use messages::responses;
 pub use messages::{Caller, Commit, Effects, NewOffset, Request, Response, Step, Token};
 pub use records::Record;
+pub use signs::{Eviction, IdleMembers, Lapse, Signs, SlowHeart, excerpt};
 pub use standing::Standing;
 pub use topics::Topics;
 

@@ -7,6 +7,7 @@ use super::deadlines::Deadlines;
 use super::history::{Cause, Event, EventKind, History};
 use super::limits::MEMBERS_MAX_BYTES;
 use super::records::Change;
+use super::signs::{Attendee, Lapse, Pulse};
 use super::{Effects, Record, Response, Text, Token, Topics};
 use crate::config::GroupConfig;
 use crate::protocol::ApiError;
@@ -91,9 +92,31 @@ impl Scope<'_> {
         }
     }
 
+    /// Notes a heartbeat. `member` must be the stored id.
+    pub fn heard(&mut self, member: &Text, generation: i32, timeout_ms: i32) {
+        let now_ms = self.now.monotonic_ms;
+        match self.history.pulses.get_mut(member) {
+            Some(pulse) => pulse.beat(now_ms, generation, timeout_ms),
+            None => drop(self.history.pulses.insert(member.clone(), Pulse::new(now_ms, generation))),
+        }
+    }
+
+    /// Reports a member that is about to be removed, if `cause` is a deadline that it missed.
+    pub(super) fn report_lapse(&mut self, member: &Attendee, cause: &Cause) {
+        // Its first heartbeat comes a little after it joins. One that has only just come cannot have been slow to poll.
+        let has_stayed =
+            |pulse: &Pulse| self.now.monotonic_ms - pulse.first_ms >= member.poll_interval_ms.max(0) as u64 / 2;
+        let is_credible =
+            |lapse: &Lapse| *lapse != Lapse::Unexplained || self.history.pulses.get(member.id).is_some_and(has_stayed);
+        if let Some(lapse) = cause.lapse.filter(is_credible) {
+            self.effects.evictions.push(member.evicted(self.group, self.now.wall_ms, lapse));
+        }
+    }
+
     /// Stops a member's timers, and notes why it is gone.
     pub fn member_removed(&mut self, member: &Text, cause: Cause) {
         self.stop_timers(member);
+        self.history.pulses.remove(member);
         self.note(EventKind::Removed, cause);
     }
 

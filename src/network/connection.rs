@@ -20,6 +20,7 @@ use futures_lite::FutureExt;
 
 use super::frames::Frames;
 use super::throttle::{self, Mute};
+use super::vitals::Vitals;
 use super::watchdog::Activity;
 use super::{Close, Network, sender};
 use crate::api::produce::{self, PendingProduce};
@@ -41,6 +42,7 @@ pub struct Connection {
     peer: SocketAddr,
     listener: &'static Listener,
     activity: Rc<Activity>,
+    vitals: Vitals,
     frames: Frames,
     /// What a peer sent while its last request was waiting.
     read_ahead: Option<Result<Bytes, Close>>,
@@ -64,6 +66,7 @@ impl Connection {
         Self {
             shard,
             network: Network::current(),
+            vitals: Vitals::new(&socket, peer, listener),
             socket,
             peer,
             listener,
@@ -113,6 +116,7 @@ impl Connection {
         );
         let allowance = throttle::allowance_of(self.shard, &self.activity, client_id);
         let read_at_us = self.activity.read_at_us.get();
+        self.vitals.on_request(self.shard, &self.socket, &head, self.activity.last_ms.get());
         if api::is_produce(&head) {
             self.activity.is_peer.set(false);
             let mut starting = pin!(produce::start(self.shard, head, frame, read_at_us));
@@ -131,6 +135,7 @@ impl Connection {
                 pending.throttle(delay_ms);
                 self.mute.start(delay_ms);
             }
+            self.vitals.batches.add(&pending.batches);
             self.produces.push_back(pending);
             self.network.unanswered_produces.update(|count| count + 1);
             return Ok(());
@@ -219,6 +224,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
+        self.vitals.report(self.shard, &self.socket, runtime::now().monotonic_ms);
         self.abandon_produces();
     }
 }

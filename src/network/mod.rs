@@ -7,6 +7,7 @@ mod frames;
 mod limits;
 mod sender;
 mod throttle;
+mod vitals;
 mod watchdog;
 
 use std::cell::{Cell, RefCell};

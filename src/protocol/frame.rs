@@ -75,12 +75,24 @@ impl<R: Request> Guarded<R> {
 }
 
 /// Walks a whole frame, header included, without allocating. It may hold up to `elements_max` elements.
-pub fn guard<R: Request>(mut frame: Bytes, version: i16, elements_max: usize) -> Result<Guarded<R>, Malformed> {
+pub fn guard<R: Request>(frame: Bytes, version: i16, elements_max: usize) -> Result<Guarded<R>, Malformed> {
+    let (body, elements) = guarded_body(frame, R::KEY, version, elements_max)?;
+    Ok(Guarded { body, version, elements, request: PhantomData })
+}
+
+/// The body of a frame that passes the walk, and the number of its elements.
+#[inline]
+pub(super) fn guarded_body(
+    mut frame: Bytes,
+    api_key: i16,
+    version: i16,
+    elements_max: usize,
+) -> Result<(Bytes, usize), Malformed> {
     let mut cursor = Cursor(&frame);
     RequestHead::read(&mut cursor)?;
-    let survey = survey(cursor.0, R::KEY, version, elements_max)?;
+    let survey = survey(cursor.0, api_key, version, elements_max)?;
     frame.advance(frame.len() - cursor.0.len() + survey.header_tags_bytes);
-    Ok(Guarded { body: frame, version, elements: survey.elements, request: PhantomData })
+    Ok((frame, survey.elements))
 }
 
 /// Guards a whole frame and decodes its body.

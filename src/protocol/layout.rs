@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use super::examine;
 use super::layouts::LAYOUTS;
 
 /// The body of one kind of request, at all of its versions.
@@ -15,8 +16,11 @@ pub struct Layout {
 
 impl Layout {
     pub fn find(api_key: i16, version: i16) -> Option<&'static Layout> {
-        let index = LAYOUTS.binary_search_by_key(&api_key, |layout| layout.api_key).ok()?;
-        LAYOUTS.get(index).filter(|layout| layout.versions.contains(&version))
+        let layout = match LAYOUTS.binary_search_by_key(&api_key, |layout| layout.api_key) {
+            Ok(index) => &LAYOUTS[index],
+            Err(_) => &examine::LAYOUT,
+        };
+        (layout.api_key == api_key && layout.versions.contains(&version)).then_some(layout)
     }
 
     /// Whether lengths are varints, and the header and each struct end in tagged fields.

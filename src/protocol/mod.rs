@@ -4,6 +4,7 @@
 //! `kafka-protocol` decoders only through [`guard`].
 
 mod error;
+pub mod examine;
 mod frame;
 mod layout;
 mod layouts;
@@ -13,6 +14,7 @@ mod tests;
 mod walk;
 
 pub use error::ApiError;
+pub use examine::EXAMINE_KEY;
 pub use frame::{EncodeError, Guarded, RequestHead, decode, encode_response, guard};
 pub use malformed::Malformed;
 pub use walk::ELEMENT_MAX_BYTES;

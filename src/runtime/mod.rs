@@ -14,6 +14,7 @@ mod pool;
 mod scheduling;
 mod slices;
 mod socket;
+mod tcp;
 mod throttle;
 
 pub use budget::{Budget, Permit};
@@ -23,4 +24,5 @@ pub use notify::{Notify, Turn, Turns};
 pub use pool::Pool;
 pub use slices::{yield_at_step, yield_if_needed};
 pub use socket::Socket;
+pub use tcp::{TcpFigures, tuned_buffer_bytes};
 pub use throttle::LogThrottle;

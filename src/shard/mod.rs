@@ -5,6 +5,7 @@
 //! - No `RefCell` borrow spans an await.
 
 mod billing;
+mod chart;
 mod cleaning;
 mod coordinators;
 mod fetch;
@@ -35,7 +36,7 @@ use rustc_hash::FxHashMap;
 pub use fetch::{Consumer, Detour, Fetched, Position, Read};
 pub use fetcher::WATERMARK_WAIT_MS;
 pub use figures::Pulses;
-pub use node::{Memory, Node, SessionRoom};
+pub use node::{Allowance, Memory, Node, SessionRoom};
 pub use partition::{Lookup, Partition};
 pub use placement::Placement;
 pub use produce::{Acks, Append, AppendOutcome, Outcomes};
@@ -48,6 +49,7 @@ pub use view::{Owner, Placed, Update, View};
 use self::coordinators::{Groups, Hosts, Transactions};
 use self::transactions::Couriers;
 use crate::config::BrokerConfig;
+use crate::doctor::Observer;
 use crate::log::recovery::Recovered;
 use crate::metadata::Endpoint;
 use crate::peer::PeerError;
@@ -82,6 +84,9 @@ pub struct Shard {
     checkpointing: Turns,
     /// Each deletion that is under way holds a clone.
     deleting: Rc<()>,
+    observer: RefCell<Observer>,
+    /// The first shard writes the doctor's charts, one at a time.
+    charting: Turns,
     groups: Hosts<Groups>,
     transactions: Hosts<Transactions>,
     inquiries: Couriers<Inquiry>,
@@ -114,6 +119,8 @@ impl Shard {
             checkpoints: upkeep::Checkpoints::default(),
             checkpointing: Turns::default(),
             deleting: Rc::default(),
+            observer: RefCell::default(),
+            charting: Turns::default(),
             groups: Hosts::default(),
             transactions: Hosts::default(),
             inquiries: Couriers::default(),

@@ -25,6 +25,7 @@ pub struct Node {
     /// The epoch of this run, which never changes.
     pub broker_epoch: BrokerEpoch,
     pub lanes: &'static Lanes,
+    pub allowance: Allowance,
     pub memory: Memory,
     pub storage: &'static Storage,
     pub quorum: QuorumHandle,
@@ -37,6 +38,15 @@ pub struct Node {
     pub ledger: Ledger,
     pub placement: Arc<Mutex<Placement>>,
     pub pulses: Pulses,
+}
+
+/// What the machine allowed the process when it started.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    pub cores: usize,
+    pub descriptors: usize,
+    /// On all shards together.
+    pub open_segments: usize,
 }
 
 /// What fetch sessions may take.

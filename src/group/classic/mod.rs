@@ -15,13 +15,14 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
 pub use self::join::Join;
-use super::embedded::{CONSUMER_PROTOCOL_TYPE, subscribed_topics};
+use super::embedded::{CONSUMER_PROTOCOL_TYPE, read_assignment, subscribed_topics};
 use super::limits::{MEMBER_CHARGE_BYTES, NAME_CHARGE_BYTES};
 use super::records::{Change, Protocol, Snapshot, SnapshotMember};
 use super::roster::{Roster, protocols_size_bytes};
 use super::scope::{Scope, Timer};
+use super::signs::Attendee;
 use super::tally::{Count, Tally};
-use super::{Text, Token};
+use super::{Text, Token, Topics};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Phase {
@@ -74,6 +75,16 @@ impl Member {
             .find(|one| Some(&one.name) == protocol)
             .map(|one| one.metadata.clone())
             .unwrap_or_default()
+    }
+
+    pub(super) fn attendee<'a>(&'a self, id: &'a Text) -> Attendee<'a> {
+        Attendee {
+            id,
+            client_id: &self.client_id,
+            host: &self.client_host,
+            session_timeout_ms: Some(self.session_timeout_ms),
+            poll_interval_ms: self.rebalance_timeout_ms,
+        }
     }
 
     fn size_bytes(&self, id: &str) -> usize {
@@ -208,6 +219,13 @@ impl Classic {
             topics.extend(subscribed_topics(&metadata).ok()?);
         }
         Some(topics)
+    }
+
+    /// How many members were given no partition. `None` during a rebalance, when that is not known.
+    pub fn unassigned(&self, topics: &dyn Topics) -> Option<usize> {
+        let is_idle =
+            |member: &&Member| read_assignment(&member.assignment, topics).is_ok_and(|(given, _)| given.is_empty());
+        (self.phase == Phase::Stable).then(|| self.roster.members.values().filter(is_idle).count())
     }
 
     /// The protocol that most members prefer, among those that all of them offer.

@@ -138,6 +138,7 @@ impl Classic {
     pub(super) fn remove(&mut self, scope: &mut Scope, id: &Text, cause: Cause) {
         if let Some((id, mut member)) = self.take(id) {
             member.release(scope, ResponseError::UnknownMemberId);
+            scope.report_lapse(&member.attendee(&id), &cause);
             scope.member_removed(&id, cause);
             if self.leader == Some(id) {
                 self.leader = self.roster.members.keys().next().cloned();

@@ -89,6 +89,7 @@ impl Classic {
     pub fn heartbeat(&self, scope: &mut Scope, request: &HeartbeatRequest) -> Result<(), ResponseError> {
         let (id, member) =
             self.current_member(&request.member_id, request.group_instance_id.as_ref(), request.generation_id)?;
+        scope.heard(&id, self.generation, member.session_timeout_ms);
         scope.start(Timer::Session(id), member.session_timeout_ms);
         if self.is_joining() { Err(ResponseError::RebalanceInProgress) } else { Ok(()) }
     }
@@ -99,7 +100,7 @@ impl Classic {
         let leave = |leaver: &MemberIdentity| {
             if !self.remove_pending(scope, &leaver.member_id) {
                 let id = self.roster.identify_leaver(leaver)?;
-                let cause = Cause::by(&id, "left").with_reason(leaver.reason.as_deref());
+                let cause = Cause::left(&id, leaver.reason.as_deref());
                 trigger.get_or_insert_with(|| cause.clone());
                 self.remove(scope, &id, cause);
             }

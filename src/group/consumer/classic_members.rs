@@ -110,7 +110,7 @@ impl Consumers {
     pub fn classic_heartbeat(&mut self, scope: &mut Scope, request: &HeartbeatRequest) -> Result<(), ResponseError> {
         let (id, ..) =
             self.classic_member(&request.member_id, request.group_instance_id.as_ref(), request.generation_id)?;
-        self.renew_session(scope, &id);
+        self.hear(scope, &id);
         self.advance_epoch(scope, None);
         self.assign_if_due(scope);
 
@@ -130,7 +130,7 @@ impl Consumers {
     /// Removes a member that a LeaveGroup names, and gives the cause: see [`Self::remove`].
     pub fn classic_leave(&mut self, scope: &mut Scope, leaver: &MemberIdentity) -> Result<Cause, ResponseError> {
         let id = self.roster.identify_leaver(leaver)?;
-        let cause = Cause::by(&id, "left").with_reason(leaver.reason.as_deref());
+        let cause = Cause::left(&id, leaver.reason.as_deref());
         self.remove(scope, &id, cause.clone());
         Ok(cause)
     }

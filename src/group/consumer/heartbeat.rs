@@ -103,7 +103,7 @@ impl Consumers {
         let owned: Option<Partitions> =
             claimed(request).map(|claimed| claimed.filter(|one| self.counts.held.get(one) > 0).collect());
         let is_changed = self.reconcile(scope, &id, owned.as_ref(), is_resubscribed);
-        self.renew_session(scope, &id);
+        self.hear(scope, &id);
 
         // A client sends every field after an error, when it may have missed a reply.
         let has_subscription = request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some();
@@ -124,7 +124,7 @@ impl Consumers {
     ) -> Result<Option<Cause>, ApiError> {
         let (id, member) = self.roster.identify(&request.member_id, request.instance_id.as_ref())?;
         if request.member_epoch == LEAVE_EPOCH {
-            let cause = Cause::by(&id, "left");
+            let cause = Cause::left(&id, None);
             self.remove(scope, &id, cause.clone());
             return Ok(Some(cause));
         }

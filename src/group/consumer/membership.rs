@@ -89,6 +89,9 @@ impl Consumers {
 
     /// The caller must then advance the epoch, or turn the group into a classic one.
     pub fn remove(&mut self, scope: &mut Scope, id: &Text, cause: Cause) {
+        if let Some(member) = self.roster.members.get(id) {
+            scope.report_lapse(&member.attendee(id), &cause);
+        }
         member_tombstones(id).into_iter().for_each(|tombstone| self.store(scope, tombstone));
         scope.member_removed(id, cause);
     }
@@ -187,6 +190,14 @@ impl Consumers {
                 scope.start(Timer::Step(id.clone()), member.profile.rebalance_timeout_ms);
             }
         }
+    }
+
+    /// Renews the session of a member that has sent a heartbeat.
+    pub(super) fn hear(&self, scope: &mut Scope, id: &Text) {
+        let member = &self.roster.members[id];
+        let (_, timeout_ms) = session_timeout(scope, &member.profile);
+        scope.heard(id, member.assignment.epoch, timeout_ms);
+        scope.start(Timer::Session(id.clone()), timeout_ms);
     }
 
     pub(super) fn renew_session(&self, scope: &mut Scope, id: &Text) {

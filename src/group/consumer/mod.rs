@@ -25,6 +25,7 @@ use super::limits::{MEMBER_CHARGE_BYTES, NAME_CHARGE_BYTES, PARTITION_CHARGE_BYT
 use super::records::{Assignment, Change, ConsumerChange, GroupEpoch, Profile, Progress, TargetEpoch};
 use super::roster::{Roster, protocols_size_bytes};
 use super::scope::Scope;
+use super::signs::Attendee;
 use super::tally::{Count, Tally};
 use super::topics::Partitions;
 use crate::types::PartitionId;
@@ -44,6 +45,12 @@ struct Member {
 }
 
 impl Member {
+    fn attendee<'a>(&'a self, id: &'a Text) -> Attendee<'a> {
+        let Profile { client_id, client_host: host, classic, rebalance_timeout_ms, .. } = &self.profile;
+        let session_timeout_ms = classic.as_ref().map(|classic| classic.session_timeout_ms);
+        Attendee { id, client_id, host, session_timeout_ms, poll_interval_ms: *rebalance_timeout_ms }
+    }
+
     fn size_bytes(&self, id: &str) -> usize {
         let held = self.assignment.assigned.len() + self.assignment.revoking.len();
         profile_size_bytes(id, &self.profile) + (self.target.len() + 2 * held) * PARTITION_CHARGE_BYTES
@@ -164,6 +171,16 @@ impl Consumers {
 
     pub fn subscribed_topics(&self) -> BTreeSet<Text> {
         self.counts.topics.keys().chain(self.matches.values().flatten()).cloned().collect()
+    }
+
+    pub(super) fn attendees(&self) -> impl Iterator<Item = Attendee<'_>> {
+        self.roster.members.iter().map(|(id, member)| member.attendee(id))
+    }
+
+    /// How many members the assignor has left without a partition.
+    pub fn unassigned(&self) -> usize {
+        let is_assigned = self.group_epoch.epoch == self.target_epoch.epoch;
+        self.roster.members.values().filter(|member| is_assigned && member.target.is_empty()).count()
     }
 
     /// The names that one member subscribes to. Some may come twice.

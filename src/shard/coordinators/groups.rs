@@ -18,7 +18,7 @@ use crate::shard::{Owner, Partition, Shard};
 use crate::transaction::{Claim, Decision, Producer};
 
 pub struct Groups {
-    coordinator: Coordinator,
+    pub(super) coordinator: Coordinator,
     effects: Effects,
 }
 
@@ -39,6 +39,7 @@ impl Groups {
         for (group, event) in effects.events.drain(..) {
             tracing::info!("group {:?} {event}", &*group);
         }
+        effects.evictions.drain(..).for_each(|eviction| Shard::current().observer().on_eviction(eviction));
         for (position, record) in effects.records.drain(..).enumerate() {
             let stands_alone = position == 0 || record.stands_alone();
             turn.outbox.push(now.wall_ms, stands_alone, record.transaction, |key, value| record.encode(key, value));

@@ -4,6 +4,7 @@ mod groups;
 mod host;
 mod load;
 mod outbox;
+mod signs;
 mod transactions;
 
 use std::cell::{Cell, RefCell};

@@ -1,0 +1,23 @@
+//! Examine: this node's chart, for `ringway doctor`. Its format is in [`crate::protocol::examine`].
+
+use kafka_protocol::ResponseError;
+
+use super::{Context, Output, Refusal, Request};
+use crate::protocol::examine::{EXAMINE_VERSION, decode_request, encode_response};
+
+pub async fn answer(
+    context: &Context,
+    Request { head, frame, .. }: Request,
+    output: &mut Output,
+) -> Result<(), Refusal> {
+    let response = if head.version == EXAMINE_VERSION {
+        let group = decode_request(frame, head.version)?;
+        context.room_for_reply().await;
+        let chart = serde_json::to_vec(&context.shard.chart(group).await).expect("a chart has a JSON form");
+        encode_response(head.correlation_id, 0, &chart)
+    } else {
+        encode_response(head.correlation_id, ResponseError::UnsupportedVersion.code(), &[])
+    };
+    output.splice(response, Vec::new());
+    Ok(())
+}

@@ -1,0 +1,390 @@
+//! What one shard has lately seen its clients do. Only that shard touches it.
+//!
+//! Every table has a bound, and every name is cut and copied. What does not fit is not observed.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use super::recent::Recent;
+use crate::group::{Eviction, Lapse, excerpt};
+use crate::types::{NodeId, Now};
+
+/// Traffic is remembered for between one and two of these, as the node's own rates are.
+const TRAFFIC_PERIOD_MS: u64 = 5000;
+/// And requests for metadata, which clients repeat about once a second.
+const ASKS_PERIOD_MS: u64 = 30_000;
+const EVICTION_MEMORY_MS: i64 = 15 * 60_000;
+/// For each period, in each table of one shard.
+const KEYS_MAX: usize = 128;
+const ADDRESSES_MAX: usize = 4096;
+const EVICTIONS_MAX: usize = 64;
+/// For each table of a chart.
+const CHARTED_MAX: usize = 32;
+
+/// A batch is small if it is under both.
+const SMALL_BATCH_BYTES: u64 = 2048;
+const SMALL_BATCH_RECORDS: u64 = 16;
+/// A connection that sends fewer in a spell is not worth a place in the table.
+const SMALL_BATCHES_MIN: u64 = 10;
+/// Moving this many bytes counts as much work as a request or a batch does.
+const BYTES_PER_WORK: u64 = 16 << 10;
+/// Under this round trip, the smallest buffer that anyone sets is not worth a finding.
+const DISTANT_RTT_US: u64 = 1000;
+const LINK_MIN_BYTES: u64 = 32 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Client {
+    pub id: String,
+    pub address: IpAddr,
+}
+
+impl Client {
+    pub fn new(id: &str, address: IpAddr) -> Self {
+        Self { id: excerpt(id), address }
+    }
+}
+
+impl fmt::Display for Client {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:?} at {}", self.id, self.address)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Batches {
+    pub count: u64,
+    pub records: u64,
+    pub size_bytes: u64,
+}
+
+/// What the kernel says of one TCP connection, over `elapsed_ms`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Link {
+    /// The broker at the other end, if it is a follower's connection.
+    pub follower: Option<NodeId>,
+    pub elapsed_ms: u64,
+    pub requests: u64,
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+    /// The shortest round trip, which is the path's own, without any queue.
+    pub rtt_us: u64,
+    /// The time with data on its way out, and the parts of that in which a buffer held it back.
+    pub sending_us: u64,
+    pub send_buffer_full_us: u64,
+    pub far_window_full_us: u64,
+    /// As the kernel counts them: twice what was asked for, since they hold its bookkeeping too.
+    pub send_buffer_bytes: u64,
+    pub receive_buffer_bytes: u64,
+    /// How much each end lets the other have in flight.
+    pub own_window_bytes: u64,
+    pub far_window_bytes: u64,
+}
+
+/// About a second of one connection.
+pub struct Spell<'a> {
+    pub client: &'a Client,
+    pub port: u16,
+    pub requests: u64,
+    pub batches: Batches,
+    /// Whether it has shown that its host can reach the advertised address.
+    pub has_arrived: bool,
+    pub link: Option<Link>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sender {
+    pub batches: Batches,
+    pub work: u64,
+}
+
+/// The same question, again and again. The times are the wall clock's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Asks {
+    pub count: u64,
+    pub first_ms: i64,
+    pub last_ms: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Missing {
+    pub topic: String,
+    pub client: Client,
+    pub asks: Asks,
+    pub similar: Option<String>,
+}
+
+/// A client that has learnt where its topics are, and whose host has not come for them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Seeker {
+    pub listener: String,
+    pub client: Client,
+    pub asks: Asks,
+}
+
+/// What a whole node has seen.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Clients {
+    /// The time that `work`, `senders` and `links` cover.
+    pub span_ms: u64,
+    /// The requests, batches and bytes of all connections, in units that cost about the same.
+    pub work: u64,
+    /// Those that send small batches.
+    pub senders: Vec<(Client, Sender)>,
+    /// Followers' connections, and busy ones from far away.
+    pub links: Vec<(Client, Link)>,
+    pub missing: Vec<Missing>,
+    pub seekers: Vec<Seeker>,
+    /// The hosts that reach this node. `None` if there were too many to keep.
+    pub arrived: Option<BTreeSet<IpAddr>>,
+    /// Newest first.
+    pub evictions: Vec<Eviction>,
+}
+
+/// A member of a group, by the ids of both.
+type Membership = (String, String);
+
+pub struct Observer {
+    work: Recent<(), u64>,
+    senders: Recent<Client, Sender>,
+    links: Recent<(Client, u16), Link>,
+    missing: Recent<(String, Client), Asks>,
+    seekers: Recent<(&'static str, Client), Asks>,
+    arrived: Recent<IpAddr, ()>,
+    /// Has its one entry if an address did not fit in `arrived`.
+    overflowed: Recent<(), ()>,
+    evictions: VecDeque<Eviction>,
+    /// Members that left without saying why. They are kept apart, since every closing consumer may be one.
+    departures: VecDeque<Eviction>,
+    /// The connections that such members left on, and the members whose connection then joined again.
+    leavers: VecDeque<(SocketAddr, Membership)>,
+    returns: VecDeque<Membership>,
+}
+
+impl Default for Observer {
+    fn default() -> Self {
+        Self {
+            work: Recent::new(TRAFFIC_PERIOD_MS, 1),
+            senders: Recent::new(TRAFFIC_PERIOD_MS, KEYS_MAX),
+            links: Recent::new(TRAFFIC_PERIOD_MS, KEYS_MAX),
+            missing: Recent::new(ASKS_PERIOD_MS, KEYS_MAX),
+            seekers: Recent::new(ASKS_PERIOD_MS, KEYS_MAX),
+            arrived: Recent::new(ASKS_PERIOD_MS, ADDRESSES_MAX),
+            overflowed: Recent::new(ASKS_PERIOD_MS, 1),
+            evictions: VecDeque::new(),
+            departures: VecDeque::new(),
+            leavers: VecDeque::new(),
+            returns: VecDeque::new(),
+        }
+    }
+}
+
+impl Observer {
+    pub fn on_spell(&mut self, now_ms: u64, spell: &Spell<'_>) {
+        let Spell { client, batches, link, .. } = *spell;
+        let moved_bytes = link.map_or(0, |link| link.sent_bytes + link.received_bytes);
+        let work = spell.requests + batches.count + moved_bytes / BYTES_PER_WORK;
+        self.work.entry(now_ms, ()).into_iter().for_each(|total| *total += work);
+        if spell.has_arrived && self.arrived.entry(now_ms, client.address).is_none() {
+            self.overflowed.entry(now_ms, ());
+        }
+        let is_small = batches.size_bytes < batches.count * SMALL_BATCH_BYTES
+            && batches.records < batches.count * SMALL_BATCH_RECORDS;
+        if is_small
+            && batches.count >= SMALL_BATCHES_MIN
+            && let Some(sender) = self.senders.entry(now_ms, client.clone())
+        {
+            sender.add(&Sender { batches, work });
+        }
+        if let Some(link) = link
+            && moved_bytes >= LINK_MIN_BYTES
+            && (link.follower.is_some() || link.rtt_us >= DISTANT_RTT_US)
+            && let Some(known) = self.links.entry(now_ms, (client.clone(), spell.port))
+        {
+            known.add(&link);
+        }
+    }
+
+    pub fn on_missing_topic(&mut self, now: Now, client: &Client, topic: &str) {
+        if let Some(asks) = self.missing.entry(now.monotonic_ms, (excerpt(topic), client.clone())) {
+            asks.add(&Asks::once(now));
+        }
+    }
+
+    /// A client was told the leaders of topics that it named.
+    pub fn on_directions(&mut self, now: Now, client: Client, listener: &'static str) {
+        if let Some(asks) = self.seekers.entry(now.monotonic_ms, (listener, client)) {
+            asks.add(&Asks::once(now));
+        }
+    }
+
+    pub fn on_eviction(&mut self, eviction: Eviction) {
+        push(if eviction.lapse == Lapse::Unexplained { &mut self.departures } else { &mut self.evictions }, eviction);
+    }
+
+    pub fn on_leave(&mut self, connection: SocketAddr, group: &str, member: &str) {
+        push(&mut self.leavers, (connection, (excerpt(group), excerpt(member))));
+    }
+
+    pub fn on_join(&mut self, connection: SocketAddr, group: &str) {
+        let place = self.leavers.iter().position(|(on, (left, _))| *on == connection && *left == excerpt(group));
+        if let Some((_, membership)) = place.and_then(|place| self.leavers.remove(place)) {
+            push(&mut self.returns, membership);
+        }
+    }
+
+    pub fn observations(&mut self, now: Now) -> Observations {
+        let now_ms = now.monotonic_ms;
+        let is_recent = |eviction: &&Eviction| now.wall_ms - eviction.wall_ms < EVICTION_MEMORY_MS;
+        Observations {
+            span_ms: self.work.span_ms(now_ms),
+            work: self.work.entries(now_ms).map(|(_, work)| work).sum(),
+            senders: summed(self.senders.entries(now_ms)),
+            links: summed(self.links.entries(now_ms)),
+            missing: summed(self.missing.entries(now_ms)),
+            seekers: summed(self.seekers.entries(now_ms)),
+            arrived: self.arrived.entries(now_ms).map(|(address, ())| *address).collect(),
+            has_overflowed: self.overflowed.entries(now_ms).next().is_some(),
+            evictions: self.evictions.iter().chain(&self.departures).filter(is_recent).cloned().collect(),
+            returns: self.returns.iter().cloned().collect(),
+        }
+    }
+}
+
+fn push<T>(ring: &mut VecDeque<T>, item: T) {
+    if ring.len() == EVICTIONS_MAX {
+        ring.pop_front();
+    }
+    ring.push_back(item);
+}
+
+/// A copy of what some shards have seen.
+#[derive(Default)]
+pub struct Observations {
+    span_ms: u64,
+    work: u64,
+    senders: BTreeMap<Client, Sender>,
+    links: BTreeMap<(Client, u16), Link>,
+    missing: BTreeMap<(String, Client), Asks>,
+    seekers: BTreeMap<(&'static str, Client), Asks>,
+    arrived: BTreeSet<IpAddr>,
+    has_overflowed: bool,
+    pub evictions: Vec<Eviction>,
+    returns: BTreeSet<Membership>,
+}
+
+impl Observations {
+    pub fn merge(&mut self, other: Self) {
+        self.span_ms = self.span_ms.max(other.span_ms);
+        self.work += other.work;
+        sum_into(&mut self.senders, &other.senders);
+        sum_into(&mut self.links, &other.links);
+        sum_into(&mut self.missing, &other.missing);
+        sum_into(&mut self.seekers, &other.seekers);
+        self.has_overflowed |= other.has_overflowed || self.arrived.len() > ADDRESSES_MAX;
+        if !self.has_overflowed {
+            self.arrived.extend(other.arrived);
+        }
+        self.evictions.extend(other.evictions);
+        self.returns.extend(other.returns);
+    }
+
+    /// Keeps the most telling of each kind. `exists` says whether there is such a topic by now.
+    pub fn into_clients(self, exists: impl Fn(&str) -> bool) -> Clients {
+        let missing = self.missing.into_iter().filter(|((topic, _), _)| !exists(topic));
+        let missing = missing.map(|((topic, client), asks)| Missing { topic, client, asks, similar: None });
+        let seekers = self.seekers.into_iter().filter(|((_, client), _)| !self.arrived.contains(&client.address));
+        let seekers = seekers.map(|((listener, client), asks)| Seeker { listener: listener.into(), client, asks });
+        let evictions = self.evictions.into_iter().filter(|eviction| {
+            eviction.lapse != Lapse::Unexplained
+                || self.returns.contains(&(eviction.group.clone(), eviction.member.clone()))
+        });
+        let links = self.links.into_iter().map(|((client, _), link)| (client, link));
+        Clients {
+            span_ms: self.span_ms,
+            work: self.work,
+            senders: most(self.senders, |(_, sender)| sender.work),
+            links: most(links, |(_, link)| link.sent_bytes + link.received_bytes),
+            missing: most(missing, |missing| missing.asks.count),
+            seekers: most(seekers, |seeker| seeker.asks.count),
+            evictions: most(evictions, |eviction| eviction.wall_ms),
+            arrived: (!self.has_overflowed).then_some(self.arrived),
+        }
+    }
+}
+
+fn most<T, K: Ord>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<T> {
+    let mut items = Vec::from_iter(items);
+    items.sort_by_key(|item| Reverse(key(item)));
+    items.truncate(CHARTED_MAX);
+    items
+}
+
+pub trait Sum: Default {
+    /// Takes in what happened later, or elsewhere.
+    fn add(&mut self, other: &Self);
+}
+
+fn summed<'a, K: Ord + Clone + 'a, V: Sum + 'a>(entries: impl Iterator<Item = (&'a K, &'a V)>) -> BTreeMap<K, V> {
+    let mut sums = BTreeMap::new();
+    sum_into(&mut sums, entries);
+    sums
+}
+
+fn sum_into<'a, K: Ord + Clone + 'a, V: Sum + 'a>(
+    sums: &mut BTreeMap<K, V>,
+    entries: impl IntoIterator<Item = (&'a K, &'a V)>,
+) {
+    entries.into_iter().for_each(|(key, value)| sums.entry(key.clone()).or_default().add(value));
+}
+
+impl Batches {
+    pub fn add(&mut self, other: &Self) {
+        self.count += other.count;
+        self.records += other.records;
+        self.size_bytes += other.size_bytes;
+    }
+}
+
+impl Sum for Sender {
+    fn add(&mut self, other: &Self) {
+        self.batches.add(&other.batches);
+        self.work += other.work;
+    }
+}
+
+impl Asks {
+    fn once(now: Now) -> Self {
+        Self { count: 1, first_ms: now.wall_ms, last_ms: now.wall_ms }
+    }
+}
+
+impl Sum for Asks {
+    fn add(&mut self, other: &Self) {
+        self.first_ms = if self.count == 0 { other.first_ms } else { self.first_ms.min(other.first_ms) };
+        self.last_ms = self.last_ms.max(other.last_ms);
+        self.count += other.count;
+    }
+}
+
+impl Sum for Link {
+    fn add(&mut self, later: &Self) {
+        *self = Self {
+            elapsed_ms: self.elapsed_ms + later.elapsed_ms,
+            requests: self.requests + later.requests,
+            sent_bytes: self.sent_bytes + later.sent_bytes,
+            received_bytes: self.received_bytes + later.received_bytes,
+            sending_us: self.sending_us + later.sending_us,
+            send_buffer_full_us: self.send_buffer_full_us + later.send_buffer_full_us,
+            far_window_full_us: self.far_window_full_us + later.far_window_full_us,
+            // It shrinks whenever the other end is slow to read, which says nothing of its buffer.
+            far_window_bytes: self.far_window_bytes.max(later.far_window_bytes),
+            ..*later
+        };
+    }
+}

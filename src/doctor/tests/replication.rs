@@ -1,0 +1,56 @@
+//! The causes of `under-replicated`, in their order.
+
+use super::*;
+use crate::doctor::chart::{Gap, Scope, Throttle};
+use crate::metrics::figures::FetcherFigures;
+
+#[test]
+fn the_first_cause_that_holds_is_given() {
+    let (mut leader, mut follower) = (healthy(1), healthy(2));
+    let key = "follower.replication.throttled.rate".into();
+    leader.gaps = vec![Gap {
+        node: NodeId(2),
+        is_down: true,
+        partitions: 6,
+        leaders: [(NodeId(1), 6)].into(),
+        in_failed_folder: 1,
+        throttle: Some(Throttle { key, node: NodeId(2), bytes_per_second: 1000, scope: Scope::Node }),
+        ..Gap::default()
+    }];
+    let link = Link {
+        follower: Some(NodeId(2)),
+        elapsed_ms: 5000,
+        requests: 10,
+        sent_bytes: 60_000_000,
+        rtt_us: 500,
+        sending_us: 4_900_000,
+        ..Link::default()
+    };
+    leader.clients.links = vec![(Client::new("ringway-peer-2", [10, 0, 0, 2].into()), link)];
+    saturate_disk(&mut follower);
+    follower.figures.shards.fill(shard(0.1));
+    let stream =
+        FetcherFigures { leader: NodeId(1), partitions: 6, is_failing: true, full_share: 1.0, ..Default::default() };
+    follower.figures.replication.fetchers = vec![stream];
+
+    type Cure = fn(&mut Chart, &mut Chart);
+    let causes: [(&str, Cure); 10] = [
+        ("It is down", |leader, _| leader.gaps[0].is_down = false),
+        ("has failed", |leader, _| leader.gaps[0].in_failed_folder = 0),
+        ("fetches from node 1 fail", |_, follower| follower.figures.replication.fetchers[0].is_failing = false),
+        ("--entity-name 2 --delete-config follower.replication.throttled.rate", |leader, _| {
+            leader.gaps[0].throttle = None
+        }),
+        ("The disk is the limit", |_, follower| follower.figures.folders[0].device = None),
+        ("network is saturated", |leader, _| leader.clients.links[0].1.sending_us = 0),
+        ("short of CPU", |_, follower| follower.figures.shards.fill(shard(0.6))),
+        ("num.replica.fetchers=2", |_, follower| follower.figures.replication.fetchers[0].partitions = 1),
+        ("replica.fetch.max.bytes=4194304", |_, follower| follower.figures.replication.fetchers[0].full_share = 0.0),
+        ("Let it catch up", |leader, _| leader.gaps.clear()),
+    ];
+    for (words, cure) in causes {
+        assert_finds(&[leader.clone(), follower.clone()], Id::UnderReplicated, &[words]);
+        cure(&mut leader, &mut follower);
+    }
+    assert_eq!(findings(&[leader, follower]), []);
+}

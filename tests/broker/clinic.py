@@ -1,0 +1,165 @@
+"""What the doctor's tests share: patients, loads, and following the advice as it is printed."""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from client import Client
+from cluster import kafka_home, ringway_binary
+from harness import Broker
+
+CLONE_NEWNET = 0x40000000
+PATIENCE_S = 90
+LOAD_MAX_S = 200
+
+
+def run_doctor(address, *arguments):
+    command = [ringway_binary(), "doctor", "--bootstrap-server", address, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+
+
+def findings(address):
+    result = run_doctor(address, "--json")
+    assert result.returncode in (0, 1), result.stderr
+    found = json.loads(result.stdout)["findings"]
+    assert result.returncode == bool(found)
+    assert all(set(one) == {"id", "severity", "node", "evidence", "advice"} for one in found)
+    return found
+
+
+def matching(found, id, words):
+    texts = [(one, one["evidence"] + one["advice"]) for one in found if one["id"] == id]
+    return [one for one, text in texts if all(word in text for word in words)]
+
+
+def watch(address, is_done):
+    deadline = time.monotonic() + PATIENCE_S
+    while not is_done(found := findings(address)):
+        assert time.monotonic() < deadline, json.dumps(found, indent=1)
+        time.sleep(0.3)
+    return found
+
+
+def sees(address, id, *words):
+    """Waits for a finding whose text has all the words."""
+    found = watch(address, lambda found: matching(found, id, words))
+    print(json.dumps(finding := matching(found, id, words)[0], indent=1))
+    return finding
+
+
+def sees_go(address, id, *words):
+    watch(address, lambda found: not matching(found, id, words))
+
+
+def command_of(finding):
+    return finding["advice"].splitlines()[-1]
+
+
+def run_advice(finding):
+    """Runs the command as an operator would, with Apache's tools on the path."""
+    environment = {**os.environ, "PATH": f"{kafka_home() / 'bin'}:{os.environ['PATH']}"}
+    subprocess.run(["bash", "-ec", command_of(finding)], env=environment, check=True, timeout=120)
+
+
+def settings_of(finding):
+    """The settings in a `ringway start` command, or those for a client."""
+    words = shlex.split(command_of(finding))
+    return dict(word.split("=", 1) for word in words if re.match(r"[a-z.]+=", word))
+
+
+def restart_as_advised(broker, finding):
+    broker.kill()
+    return broker.restart(settings_of(finding))
+
+
+class Clinic(contextlib.ExitStack):
+    """Everything that one scenario starts, to be ended in reverse."""
+
+    def prepare(self, settings=None, limits=None):
+        folder = Path(tempfile.mkdtemp(prefix="ringway-test-")).resolve()
+        self.callback(shutil.rmtree, folder)
+        broker = Broker(folder, {"ringway.shards": 2, **(settings or {})}, limits)
+        self.callback(broker.hang_up)
+        self.callback(broker.kill)
+        return broker
+
+    def start(self, settings=None, limits=None):
+        broker = self.prepare(settings, limits)
+        broker.start()
+        return broker
+
+    def connect(self, address, client_id="test"):
+        client = Client(address, client_id)
+        client.socket.settimeout(PATIENCE_S)
+        self.callback(client.close)
+        return client
+
+    def repeat(self, step, pause_s=0):
+        """Runs `step` again and again in the background. Gives the function that stops it."""
+        stopping, deadline = threading.Event(), time.monotonic() + LOAD_MAX_S
+
+        def run():
+            with contextlib.suppress(ConnectionError):
+                while not stopping.wait(pause_s) and time.monotonic() < deadline:
+                    step()
+
+        def stop():
+            stopping.set()
+            thread.join()
+
+        (thread := threading.Thread(target=run)).start()
+        self.callback(stop)
+        return stop
+
+    def replay(self, client, api, version, times=1, pause_s=0, **fields):
+        """Repeats a ready-made request, `times` at once, so that the client takes little CPU.
+
+        Without a pause, a second set is always on its way, so the broker never waits for the test.
+        """
+        frames = client.frame(api, version, **fields) * times
+        if times > 1 and not pause_s:
+            client.socket.sendall(frames)
+
+        def step():
+            client.socket.sendall(frames)
+            size = len(client.receive_frame()) + 4
+            client._read(size * (times - 1))
+
+        return self.repeat(step, pause_s)
+
+    def move_far_away(self, round_trip_ms):
+        """Moves this thread, and all that it starts, to a network namespace with a long path."""
+        if ctypes.CDLL(None).unshare(CLONE_NEWNET) != 0:
+            pytest.skip("only root can make a network namespace")
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        command = [sys.executable, Path(__file__).with_name("delay_line.py"), str(round_trip_ms)]
+        line = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self.enter_context(line).stdout.readline() == b"ready\n"
+
+    def start_on_small_disk(self, size_mib, settings):
+        """A broker whose working folder is a tmpfs, in a mount namespace of its own."""
+        if subprocess.run(["unshare", "--mount", "true"], check=False).returncode != 0:
+            pytest.skip("only root can make a mount namespace")
+        broker = self.prepare({"log.dirs": "disk/data", **settings})
+        (broker.folder / "disk").mkdir()
+        inside = f'mount -t tmpfs -o size={size_mib}m small disk && exec "$0" "$@"'
+        command = shlex.join(["unshare", "--mount", "sh", "-c", inside, broker.binary])
+        wrapper = broker.folder / "on-small-disk"
+        # A file that this process wrote could still be open in a child that another thread forked.
+        script = f'#!/bin/sh\nexec {command} "$@"\n'.encode()
+        subprocess.run(["install", "/dev/stdin", wrapper], input=script, check=True)
+        broker.binary = str(wrapper)
+        broker.start()
+        return broker
