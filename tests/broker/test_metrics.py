@@ -322,9 +322,10 @@ def test_a_port_that_was_asked_for_must_be_free_and_the_default_need_not_be(prep
     assert "in use" in refusal and "ringway.http.listener" in refusal
     assert not broker.data.exists()
 
-    first, second = start(), start()
-    assert "127.0.0.1:9644" in first.output() and "metrics are off" in second.output()
-    assert second.complaints() == []
+    # Some other program may have the default port, and give it up at any time.
+    both = [start(), start()]
+    assert all("127.0.0.1:9644" in node.output() and node.complaints() == [] for node in both)
+    assert any("metrics are off" in node.output() for node in both)
     assert "metrics" not in start({"ringway.http.listener": ""}).output()
 
 
