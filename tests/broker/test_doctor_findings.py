@@ -64,13 +64,13 @@ def produce(clinic, client, topic, batch, partitions=(0,), acks=-1, **pace):
 
 
 def saturate(clinic, client, topic):
-    """Keeps a tenth of a second of work queued, in batches that are small but long to check."""
+    """Keeps a third of a second of work queued, in batches that are small but long to check."""
     batch, times_s = build_batch([bytes(2000)] * 200, codec="gzip"), []
     for _ in range(5):
         began = time.monotonic()
         assert client.produce(topic, batch).error_code == 0
         times_s.append(time.monotonic() - began)
-    return produce(clinic, client, topic, batch, times=max(2, int(0.1 / min(times_s))))
+    return produce(clinic, client, topic, batch, times=max(2, int(0.3 / min(times_s))))
 
 
 @scenario

@@ -148,7 +148,7 @@ fn dominant_phase(shards: &[ShardFigures]) -> String {
         Phase::Fetch => "finding records for fetches",
         Phase::Replicate => "copying from leaders",
         Phase::Handle => "metadata, groups, transactions and administration",
-        Phase::Loop => "timers and upkeep",
+        Phase::Loop => "the event loop, timers and upkeep",
     };
     format!("The {} phase ({meaning}) took {} of the busy time.", phase.name(), percent(share / busy.max(f64::EPSILON)))
 }
