@@ -1,4 +1,4 @@
-//! The HTTP listener: `/metrics`, `/health` and `/ready`.
+//! The HTTP listener: the status page, `/metrics`, `/health` and `/ready`.
 //!
 //! It runs on plain threads, so that it answers while the node starts and when a shard is stuck, and so that no
 //! shard spends time on text or on a slow scraper. It only reads.
@@ -8,6 +8,7 @@ mod process;
 mod routes;
 mod server;
 mod site;
+mod status;
 
 pub use server::{ListenError, listen};
 pub use site::{Site, Stage};

@@ -1,7 +1,7 @@
 //! What each path answers.
 
 use super::message::{Response, Status};
-use super::{Site, process};
+use super::{Site, process, status};
 use crate::metrics::exposition::{self, Subject};
 
 /// Runs on the connection's own thread, and may block. An error is a response too.
@@ -10,7 +10,9 @@ pub fn answer(path: &str, site: &'static Site) -> Result<Response, Response> {
         "/metrics" => metrics(site),
         "/health" => site.check_health().map(|()| Response::line(Status::Ok, "healthy")),
         "/ready" => site.check_ready().map(|()| Response::line(Status::Ok, "ready")),
-        _ => Err(Response::line(Status::NotFound, "there are /metrics, /health and /ready")),
+        "/status.json" => status::figures(site),
+        _ => status::file(path)
+            .ok_or_else(|| Response::line(Status::NotFound, "there are /, /metrics, /health and /ready")),
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use super::message::{Response, Status};
+use crate::doctor::Finding;
 use crate::metadata::Image;
 use crate::metrics::NodeFigures;
 use crate::metrics::figures::ClusterFigures;
@@ -17,6 +18,8 @@ use crate::shard::{Node, Shard};
 const ANSWER_MAX: Duration = Duration::from_secs(8);
 /// The most questions that may be with the shards. They pile up only behind one that is stuck.
 const QUESTIONS_MAX: usize = 16;
+/// Findings cost a gathering of their own, and change slowly.
+const FINDINGS_AGE_MAX: Duration = Duration::from_secs(5);
 /// A shard that has not run for this long makes the node unhealthy.
 const SILENCE_MAX: Duration = Duration::from_secs(30);
 
@@ -42,6 +45,8 @@ pub struct Site {
     questions: AtomicUsize,
     /// The last figures and when their gathering began. It is held during the next.
     gathered: Mutex<Option<(Instant, Arc<NodeFigures>)>>,
+    /// The same for the findings.
+    diagnosed: Mutex<Option<(Instant, Vec<Finding>)>>,
 }
 
 fn unavailable(cause: &str) -> Response {
@@ -50,9 +55,18 @@ fn unavailable(cause: &str) -> Response {
 
 impl Site {
     pub fn new(is_broker: bool) -> &'static Self {
-        let (membership, node, questions, gathered) = Default::default();
+        let (membership, node, questions, gathered, diagnosed) = Default::default();
         let (started_wall_ms, stage) = (runtime::now().wall_ms, Mutex::new(Stage::Joining));
-        Box::leak(Box::new(Self { is_broker, started_wall_ms, stage, membership, node, questions, gathered }))
+        Box::leak(Box::new(Self {
+            is_broker,
+            started_wall_ms,
+            stage,
+            membership,
+            node,
+            questions,
+            gathered,
+            diagnosed,
+        }))
     }
 
     pub fn enter(&self, stage: Stage) {
@@ -135,6 +149,18 @@ impl Site {
         let began = Instant::now();
         let figures = Arc::new(self.ask_until(asked + ANSWER_MAX, Shard::figures)?);
         Ok(gathered.insert((began, figures)).1.clone())
+    }
+
+    /// What the doctor can tell from this node alone.
+    pub(super) fn findings(&'static self) -> Result<Vec<Finding>, Response> {
+        let asked = Instant::now();
+        let mut diagnosed = self.diagnosed.lock().expect("a panic aborts");
+        if let Some((_, findings)) = diagnosed.as_ref().filter(|(began, _)| began.elapsed() < FINDINGS_AGE_MAX) {
+            return Ok(findings.clone());
+        }
+        let began = Instant::now();
+        let findings = self.ask_until(asked + ANSWER_MAX, Shard::findings)?;
+        Ok(diagnosed.insert((began, findings)).1.clone())
     }
 
     /// Has a shard do `work`, and waits for the result.
