@@ -130,7 +130,7 @@ fn partitions(args: &PartitionsArgs) -> Result<String, String> {
          Measured with {size} on one partition, led by node {}, with replication factor {replicas}:\n  \
          producer    {producer} with acks=all, records of {record_size} bytes and batch.size={batch_size}{}\n  \
          consumer    {consumer} when it only verifies checksums{}\n\n\
-         These are ceilings: the clients here do no other work, and the partition had the cluster to itself.\n\
+         These are ceilings: the clients here do no other work, and only one partition was loaded.\n\
          A consumer's own processing is usually the limit. Time that, and give it as --consumer.\n",
         leader.id,
         unused(args.producer),
