@@ -33,7 +33,7 @@ pub async fn handle(context: &Context, request: AlterClientQuotasRequest) -> Alt
     for (asked, result) in admin::submit_each(context, NO_TIMEOUT, edits, command, unpack).await {
         if result.is_ok() && !validate_only {
             let parts = asked.iter().map(|(kind, name)| format!("{kind} {}", name.map_or("<default>", |name| name)));
-            tracing::info!("changed the quotas of {}", parts.collect::<Vec<_>>().join(" with "));
+            tracing::info!("changed the quotas of {}", parts.collect::<Vec<_>>().join(" with ").escape_debug());
         }
         let part = |(kind, name): (&StrBytes, Option<&StrBytes>)| {
             answer::EntityData::default().with_entity_type(kind.clone()).with_entity_name(name.cloned())

@@ -19,7 +19,11 @@ impl Changes {
     pub fn begin(fixed: &Arc<BrokerConfig>, image: &Image) -> Self {
         let config = image.config().unwrap_or(fixed).clone();
         logging::set_level(logging::ROOT, Some(Level::configured(&config.settings)));
-        config.settings.dynamic().iter().for_each(|(name, value)| info!("dynamic setting {name} = {value}"));
+        config
+            .settings
+            .dynamic()
+            .iter()
+            .for_each(|(name, value)| info!("dynamic setting {} = {}", name.escape_debug(), value.escape_debug()));
         config.ignored.iter().for_each(|reason| warn!("a dynamic setting is ignored on this node: {reason}"));
         Self { known: config }
     }
@@ -41,8 +45,9 @@ impl Changes {
 fn report(before: &BTreeMap<String, String>, after: &BTreeMap<String, String>) {
     let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
     for name in names.into_iter().filter(|name| before.get(*name) != after.get(*name)) {
-        let change = after.get(name).map_or("is removed".to_owned(), |value| format!("= {value}"));
-        match dynamic_caveat(name) {
+        let change = after.get(name).map_or("is removed".to_owned(), |value| format!("= {}", value.escape_debug()));
+        let (caveat, name) = (dynamic_caveat(name), name.escape_debug());
+        match caveat {
             Some(caveat) => warn!("dynamic setting {name} {change}, but {caveat}"),
             None => info!("dynamic setting {name} {change}"),
         }

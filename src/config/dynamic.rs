@@ -113,6 +113,8 @@ pub fn check_dynamic_key(name: &str, value: &str, is_for_one_node: bool) -> Resu
         Err(format!("{name} can be changed only for one listener, as listener.name.<listener>.{name}."))
     } else if !is_for_one_node && is_for_listener && !CLUSTER_LISTENER_KEYS.contains(&key.name) {
         Err(format!("{name} can be changed only for one broker at a time."))
+    } else if !is_for_listener && key.name == "max.connections" && value.trim().parse() == Ok(0) {
+        Err(quote(name, value, "would also refuse the connection that could undo it"))
     } else {
         canonical(key, value).map(drop).map_err(|cause| quote(name, value, &cause))
     }

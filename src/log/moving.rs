@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -196,6 +196,18 @@ fn retire(dir: &PartitionDir, name: &str) -> io::Result<PathBuf> {
     let doomed = names::retired_folder(&dir.topic_name, dir.id.index, TopicId::random(), names::DELETED_SUFFIX);
     dir.folder.directory.rename(name, &doomed)?;
     dir.folder.directory.sync().map(|()| dir.folder.path.join(doomed))
+}
+
+/// Durably saves a retired original from the next start.
+pub fn keep_original(doomed: &Path) {
+    let name = doomed.file_name().unwrap_or_default().to_string_lossy();
+    let kept =
+        doomed.with_file_name(format!("{}{}", name.trim_end_matches(names::DELETED_SUFFIX), names::STRAY_SUFFIX));
+    let sync = |()| Directory::open(kept.parent().expect("it is in a log folder"))?.sync();
+    match std::fs::rename(doomed, &kept).and_then(sync) {
+        Ok(()) => tracing::error!("the original of that move is kept as {}, until you remove it", kept.display()),
+        Err(error) => tracing::error!("copy {} before the next start removes it: {error}", doomed.display()),
+    }
 }
 
 fn take_into_use(dir: &PartitionDir) -> io::Result<()> {

@@ -55,6 +55,7 @@ def test_changes_are_refused_as_apache_refuses_them(start):
         (NODE, {"log.retention.hours": "2"}, INVALID_REQUEST),
         (NODE, {"log.roll.ms": "0"}, INVALID_REQUEST),
         (NODE, {"max.connections.per.ip": "0"}, INVALID_REQUEST),
+        (NODE, {"max.connections": "0"}, INVALID_REQUEST),
         (NODE, {"ssl.key.password": "secret"}, INVALID_REQUEST),
         (EVERY_NODE, {"listener.name.plaintext.ssl.key.password": "secret"}, INVALID_REQUEST),
         (NODE, {"min.insync.replicas": "2"}, INVALID_CONFIG),

@@ -97,6 +97,17 @@ def test_a_throttled_move_shows_its_lag_and_goes_on_after_a_stop(start_two):
     assert values(client, topic) == stored
 
 
+def test_the_original_is_kept_if_the_target_fails_at_the_last_step(start_two):
+    broker, client = start_two()
+    topic, _ = fill(client)
+    before = {file.name: file.read_bytes() for file in broker.a.glob(f"{topic.name}-0/*.log")}
+    (broker.b / f"{topic.name}-0").write_text("a file, where the copy is to go")
+    assert move(client, topic.name, broker.b) == {0}
+    broker.wait_for_line("the original of that move is kept")
+    (kept,) = broker.a.glob(f"{topic.name}-0*-stray")
+    assert {file.name: file.read_bytes() for file in kept.glob("*.log")} == before != {}
+
+
 def test_naming_its_own_folder_or_deleting_the_topic_ends_a_move(start_two):
     broker, client = start_two({RATE: 100})
     topic, stored = fill(client)

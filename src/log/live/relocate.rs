@@ -14,7 +14,7 @@ use kafka_protocol::ResponseError;
 use super::direct::DirectWriter;
 use super::recent::Recent;
 use super::{Log, Queued, State};
-use crate::log::moving::{FutureDir, Goal};
+use crate::log::moving::{FutureDir, Goal, keep_original};
 use crate::log::storage::{Disk, with_descriptors};
 use crate::runtime::{self, Pool};
 use crate::types::Offset;
@@ -270,6 +270,9 @@ impl Log {
         self.dir.disk.set(target);
         if let Err(error) = renamed {
             self.fail(&error, "moving to");
+            // The copy is on a disk that has just failed, so the original may be all that is left.
+            source.syncs.run(move || keep_original(&doomed)).await;
+            return Err(Halt::Interrupted);
         }
 
         let state = &mut *self.state.borrow_mut();
