@@ -31,6 +31,10 @@ INPUTS = 5
 # INVALID_PRODUCER_EPOCH, INVALID_TXN_STATE, PRODUCER_FENCED and TRANSACTION_ABORTABLE: what a
 # producer hears once its transaction has timed out.
 OVERTAKEN = {47, 48, 90, 120}
+# Once the group coordinator that it has cached leaves the metadata, librdkafka's
+# send_offsets_to_transaction sends nothing and ignores its timeout, until some connection
+# changes state. Closing idle ones sees to that.
+CHURN = {"connections.max.idle.ms": 2000}
 
 
 class LibraryCopier(Worker):
@@ -54,7 +58,9 @@ class LibraryCopier(Worker):
 
     def begin_again(self):
         identity = {"transactional.id": self.tag, "transaction.timeout.ms": TIMEOUT_MS}
-        self.producer = Producer({"bootstrap.servers": self.bootstrap, **identity, **EAGER})
+        self.producer = Producer(
+            {"bootstrap.servers": self.bootstrap, **identity, **CHURN, **EAGER}
+        )
         self.producer.list_topics(self.sink.name, 30)
         self.producer.init_transactions(30)
         self.rewind()

@@ -22,6 +22,7 @@ from faults import (
 from three_nodes import Trio
 from workloads import (
     GROUP,
+    TRANSACTION,
     Committer,
     Reader,
     WireWorker,
@@ -129,6 +130,19 @@ def committed_position(trio, group, topic):
     return reply.committed_offset
 
 
+def has_ended(trio, transactional_id):
+    """A transaction that wrote nothing holds no reader back, yet gets markers when it times out."""
+
+    def describe(client):
+        reply = client.call("DescribeTransactions", 0, transactional_ids=[transactional_id])
+        return reply.transaction_states[0]
+
+    asker = WireWorker(trio)
+    found = asker.attempt(coordinator, (TRANSACTION, transactional_id), describe)
+    asker.finish()
+    return found and found.transaction_state in ("Empty", "CompleteCommit", "CompleteAbort")
+
+
 def test_transactions_are_exact_in_both_protocols():
     with three_nodes(SETTINGS) as trio:
         source, sink, echo = create_topic(trio), create_topic(trio), Echo(trio)
@@ -143,6 +157,7 @@ def test_transactions_are_exact_in_both_protocols():
                 Schedule(trio).run()
             # What the loops left open must time out, and nothing else may hold a reader back.
             positions = [committed_position(trio, copier.tag, source) for copier in copiers]
+            eventually(lambda: all(has_ended(trio, copier.tag) for copier in copiers))
             eventually(lambda: is_stable(trio, sink))
             reader.read_to(end_offsets(trio, sink))
         # One that starts now depends on the stored index of aborted transactions.
