@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import Broker
+from three_nodes import borrowed
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -54,3 +55,10 @@ def start(prepare):
         return broker
 
     return started
+
+
+@pytest.fixture
+def trio(three_nodes):
+    """The module's own `three_nodes`, lent to one test."""
+    with borrowed(three_nodes) as lent:
+        yield lent

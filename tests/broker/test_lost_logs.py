@@ -7,7 +7,6 @@ import pytest
 from client import LATEST, eventually
 from cluster import Cluster
 from records import build_batch
-from three_nodes import borrowed
 
 
 @pytest.fixture(scope="module")
@@ -15,12 +14,6 @@ def three_nodes():
     settings = {"ringway.shards": 1, "auto.leader.rebalance.enable": "false"}
     with Cluster("ringway", nodes=3, settings=settings) as running:
         yield running
-
-
-@pytest.fixture
-def trio(three_nodes):
-    with borrowed(three_nodes) as lent:
-        yield lent
 
 
 def remove_segments(folder):

@@ -8,7 +8,7 @@ from client import EARLIEST, LATEST, Topic, eventually, unique
 from cluster import Cluster
 from harness import KIB, MIB
 from records import Record, build_batch, parse_batches
-from three_nodes import PREFERRED, REQUEST_TIMED_OUT, borrowed, ids, new_producer_id, values
+from three_nodes import PREFERRED, REQUEST_TIMED_OUT, ids, new_producer_id, values
 
 COORDINATOR_LOAD_IN_PROGRESS, COORDINATOR_NOT_AVAILABLE, NOT_COORDINATOR = 14, 15, 16
 OFFSET_NOT_AVAILABLE = 78
@@ -39,12 +39,6 @@ SMALL_SEGMENTS = {"segment.bytes": MIB}
 def three_nodes():
     with Cluster("ringway", nodes=3, settings=SETTINGS) as running:
         yield running
-
-
-@pytest.fixture
-def trio(three_nodes):
-    with borrowed(three_nodes) as lent:
-        yield lent
 
 
 def stored(node, topic, partition=0):

@@ -6,7 +6,7 @@ from client import eventually, unique
 from cluster import Cluster
 from groups import COMPACT_SOON, Error, compact_until, find_coordinator, run_the_cleaner
 from records import Record
-from three_nodes import PREFERRED, borrowed
+from three_nodes import PREFERRED
 from transactions import (
     ABORT,
     COMMIT,
@@ -29,12 +29,6 @@ SETTINGS = {
 def three_nodes():
     with Cluster("ringway", nodes=3, settings=SETTINGS) as running:
         yield running
-
-
-@pytest.fixture
-def trio(three_nodes):
-    with borrowed(three_nodes) as lent:
-        yield lent
 
 
 class Roaming(Producer):
