@@ -191,6 +191,11 @@ fn future_name(dir: &PartitionDir) -> String {
     names::retired_folder(&dir.topic_name, dir.id.index, dir.id.topic, names::FUTURE_SUFFIX)
 }
 
+/// The name under which a retired folder is kept for the operator.
+fn stray_name(name: &str, suffix: &str) -> String {
+    format!("{}{}", name.trim_end_matches(suffix), names::STRAY_SUFFIX)
+}
+
 /// Durably gives a folder a name that any start removes.
 fn retire(dir: &PartitionDir, name: &str) -> io::Result<PathBuf> {
     let doomed = names::retired_folder(&dir.topic_name, dir.id.index, TopicId::random(), names::DELETED_SUFFIX);
@@ -201,8 +206,7 @@ fn retire(dir: &PartitionDir, name: &str) -> io::Result<PathBuf> {
 /// Durably saves a retired original from the next start.
 pub fn keep_original(doomed: &Path) {
     let name = doomed.file_name().unwrap_or_default().to_string_lossy();
-    let kept =
-        doomed.with_file_name(format!("{}{}", name.trim_end_matches(names::DELETED_SUFFIX), names::STRAY_SUFFIX));
+    let kept = doomed.with_file_name(stray_name(&name, names::DELETED_SUFFIX));
     let sync = |()| Directory::open(kept.parent().expect("it is in a log folder"))?.sync();
     match std::fs::rename(doomed, &kept).and_then(sync) {
         Ok(()) => tracing::error!("the original of that move is kept as {}, until you remove it", kept.display()),
@@ -268,7 +272,7 @@ fn clear_away(folder: &Folder, name: &str) -> io::Result<()> {
     if Listing::read(&Directory::open(&path)?)?.topic.is_none() {
         return std::fs::remove_dir_all(path);
     }
-    let stray = format!("{}{}", name.trim_end_matches(names::FUTURE_SUFFIX), names::STRAY_SUFFIX);
+    let stray = stray_name(name, names::FUTURE_SUFFIX);
     tracing::warn!("{} belongs to no partition of this node, so it is now {stray}; remove it", path.display());
     folder.directory.rename(name, &stray)
 }
