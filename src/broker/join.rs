@@ -74,7 +74,7 @@ fn bind(listener: &Listener, config: &BrokerConfig) -> Result<Bound, BrokerError
 
 fn announce(config: &BrokerConfig, folders: &Folders, bound: &[Bound]) {
     info!("Ringway {}, node {}", env!("CARGO_PKG_VERSION"), config.node_id);
-    for (Listener { name, host, port, advertised_host, advertised_port, is_controller }, _) in bound {
+    for (Listener { name, host, port, advertised_host, advertised_port, is_controller, .. }, _) in bound {
         let host = if host.is_empty() { "every interface" } else { host };
         if *is_controller {
             info!("listener {name} is on {host}, port {port}, for the controller");

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::{
-    ClusterConfig, GroupConfig, HttpListener, Problem, Problems, ReplicationConfig, Settings, Sources, TopicConfig,
-    TransactionConfig, groups, listeners, rules, topic,
+    ClusterConfig, GroupConfig, HttpListener, Problem, Problems, ReplicationConfig, SecurityProtocol, Settings,
+    Sources, TopicConfig, TransactionConfig, groups, listeners, rules, topic,
 };
 use crate::types::NodeId;
 
@@ -32,6 +32,7 @@ pub struct Listener {
     pub advertised_port: u16,
     /// Whether `controller.listener.names` names it, so that it is not for clients.
     pub is_controller: bool,
+    pub protocol: SecurityProtocol,
 }
 
 /// How segments are written and read.

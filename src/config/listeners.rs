@@ -1,6 +1,4 @@
 //! Turns the listener keys into the addresses to bind and to advertise.
-//!
-//! A listener that asks for TLS or SASL is an error: serving it in the clear would be worse than not starting.
 
 use std::net::IpAddr;
 
@@ -13,6 +11,36 @@ const PROTOCOL_MAP: &str = "listener.security.protocol.map";
 const CONTROLLER_NAMES: &str = "controller.listener.names";
 const INTER_BROKER_NAME: &str = "inter.broker.listener.name";
 const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
+
+/// What wraps the requests of a listener, or of a client.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SecurityProtocol {
+    #[default]
+    Plaintext,
+    Ssl,
+    SaslPlaintext,
+    SaslSsl,
+}
+
+impl SecurityProtocol {
+    /// In any letter case.
+    pub fn parse(name: &str) -> Option<Self> {
+        let all = [Self::Plaintext, Self::Ssl, Self::SaslPlaintext, Self::SaslSsl];
+        all.into_iter().find(|protocol| protocol.name().eq_ignore_ascii_case(name))
+    }
+
+    pub fn name(self) -> &'static str {
+        PROTOCOLS[self as usize]
+    }
+
+    pub fn has_tls(self) -> bool {
+        matches!(self, Self::Ssl | Self::SaslSsl)
+    }
+
+    pub fn has_sasl(self) -> bool {
+        matches!(self, Self::SaslPlaintext | Self::SaslSsl)
+    }
+}
 
 /// One `NAME://host:port`.
 struct Endpoint {
@@ -63,7 +91,7 @@ pub(super) fn resolve(settings: &Settings, host_name: &str, problems: &mut Probl
             problems.errors.push(problem.hint("give each listener a port of its own"));
         }
         let is_controller = settings.list(CONTROLLER_NAMES).any(|name| name.eq_ignore_ascii_case(&endpoint.name));
-        problems.keep(check_protocol(settings, &protocols, &endpoint.name, is_controller));
+        let protocol = problems.keep(protocol_of(settings, &protocols, &endpoint.name, is_controller));
 
         let own_entry = advertised.iter().find(|entry| entry.name == endpoint.name);
         let told = own_entry.unwrap_or(endpoint);
@@ -81,6 +109,7 @@ pub(super) fn resolve(settings: &Settings, host_name: &str, problems: &mut Probl
             advertised_host: if told.host.is_empty() || told.is_wildcard() { host_name } else { &told.host }.to_owned(),
             advertised_port: told.port,
             is_controller,
+            protocol: protocol.unwrap_or_default(),
         });
     }
     check_names(settings, &listeners, &advertised, problems);
@@ -104,12 +133,11 @@ fn endpoints(settings: &Settings, key: &str) -> Result<Vec<Endpoint>, Problem> {
     Ok(endpoints)
 }
 
-/// Each listener name with its protocol, both in upper case.
-fn protocols(settings: &Settings) -> Result<Vec<(String, String)>, Problem> {
+/// Each listener name with its protocol. The name is in upper case.
+fn protocols(settings: &Settings) -> Result<Vec<(String, SecurityProtocol)>, Problem> {
     let pair = |item: &str| {
         let (name, protocol) = item.split_once(':')?;
-        let [name, protocol] = [name, protocol].map(|word| word.trim().to_ascii_uppercase());
-        PROTOCOLS.contains(&protocol.as_str()).then_some((name, protocol))
+        Some((name.trim().to_ascii_uppercase(), SecurityProtocol::parse(protocol.trim())?))
     };
     settings.list(PROTOCOL_MAP).map(pair).collect::<Option<_>>().ok_or_else(|| {
         let cause = format!("is not a list of NAME:PROTOCOL, where a protocol is {}", PROTOCOLS.join(" or "));
@@ -117,22 +145,15 @@ fn protocols(settings: &Settings) -> Result<Vec<(String, String)>, Problem> {
     })
 }
 
-fn check_protocol(
+fn protocol_of(
     settings: &Settings,
-    protocols: &[(String, String)],
+    protocols: &[(String, SecurityProtocol)],
     name: &str,
     is_controller: bool,
-) -> Result<(), Problem> {
+) -> Result<SecurityProtocol, Problem> {
     match protocols.iter().rfind(|(mapped, _)| mapped == name) {
-        Some((_, protocol)) if protocol == "PLAINTEXT" => Ok(()),
-        Some((_, protocol)) => {
-            let cause =
-                format!("makes {name} a {protocol} listener by {PROTOCOL_MAP}, but Ringway has no TLS or SASL yet");
-            Err(settings
-                .problem(LISTENERS, &cause)
-                .hint("remove that listener, or use PLAINTEXT on a network that you trust"))
-        }
-        None if is_controller && !settings.is_set(PROTOCOL_MAP) => Ok(()),
+        Some((_, protocol)) => Ok(*protocol),
+        None if is_controller && !settings.is_set(PROTOCOL_MAP) => Ok(SecurityProtocol::Plaintext),
         None => {
             let problem =
                 settings.problem(LISTENERS, &format!("names {name}, which has no protocol in {PROTOCOL_MAP}"));
@@ -202,7 +223,7 @@ mod tests {
         ];
         let loaded = Sources { overrides, host_name: "box".to_owned(), ..Sources::default() }.load().unwrap();
         let summary = |each: &Listener| {
-            let Listener { name, host, port, advertised_host, advertised_port, is_controller } = each;
+            let Listener { name, host, port, advertised_host, advertised_port, is_controller, .. } = each;
             format!("{name} {host} {port} {advertised_host} {advertised_port} {is_controller}")
         };
         assert_eq!(
@@ -225,10 +246,8 @@ mod tests {
             (LISTENERS, "PLAINTEXT://:1,plaintext://:2", "name PLAINTEXT twice"),
             (LISTENERS, "PLAINTEXT://:1,CONTROLLER://:1", "port 1 twice"),
             (LISTENERS, "PLAINTEXT://0.0.0.0:9092", "advertised.listeners must name"),
-            (LISTENERS, "SASL_SSL://:9092", "no TLS or SASL"),
             (LISTENERS, "INSIDE://:9092", "add INSIDE:PLAINTEXT"),
             (LISTENERS, "CONTROLLER://:9093", "no listener for clients"),
-            (PROTOCOL_MAP, "PLAINTEXT:SSL", "no TLS or SASL"),
             (PROTOCOL_MAP, "PLAINTEXT:TLS", "NAME:PROTOCOL"),
             (ADVERTISED, "PLAINTEXT://0.0.0.0:9092", "they can reach"),
             (ADVERTISED, "OUTSIDE://example.com:9092", "not in listeners"),

@@ -22,6 +22,7 @@ mod properties;
 #[cfg(test)]
 mod reference;
 mod rules;
+mod secret;
 mod settings;
 mod table;
 mod topic;
@@ -35,7 +36,9 @@ pub use dynamic::{broker_list_default, check_dynamic_key, dynamic_caveat};
 pub use error::{ConfigError, Origin, Problem, Problems};
 pub use groups::{Assignor, GroupConfig};
 pub use http::HttpListener;
+pub use listeners::SecurityProtocol;
 pub use load::{Loaded, Sources};
+pub use secret::Secret;
 pub use settings::{Effective, Settings};
 pub use topic::{
     CleanupPolicy, CompressionType, ThrottledReplicas, TimestampType, TopicConfig, topic_key_type,

@@ -1,0 +1,1 @@
+//! TLS, and what SASL needs from outside the process, for every kind of connection.
