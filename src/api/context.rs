@@ -17,6 +17,7 @@ use crate::protocol::ApiError;
 use crate::quorum;
 use crate::quota::Allowance;
 use crate::runtime::{self, oneshot};
+use crate::security::Principal;
 use crate::shard::Shard;
 
 pub struct Context {
@@ -24,6 +25,7 @@ pub struct Context {
     /// Empty if the client sent none.
     pub client_id: StrBytes,
     pub peer: SocketAddr,
+    pub principal: Principal,
     /// The listener that the client came in on.
     pub listener: &'static Listener,
     /// Whether the client is another broker, which has memory of its own.
@@ -37,12 +39,29 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(shard: &'static Shard, request: &Request, peer: SocketAddr, listener: &'static Listener) -> Self {
+    pub fn new(
+        shard: &'static Shard,
+        request: &Request,
+        peer: SocketAddr,
+        listener: &'static Listener,
+        principal: &Principal,
+    ) -> Self {
         let client_id = request.head.client_id.clone().unwrap_or_default();
         let is_peer =
             client_id.starts_with(CLIENT_ID_PREFIX) && listener.name == shard.node.config.replication.listener;
         let (allowance, delay_ms) = Default::default();
-        Self { version: request.head.version, client_id, peer, listener, is_peer, shard, allowance, delay_ms }
+        let principal = principal.clone();
+        Self {
+            version: request.head.version,
+            client_id,
+            peer,
+            principal,
+            listener,
+            is_peer,
+            shard,
+            allowance,
+            delay_ms,
+        }
     }
 
     pub fn delay_by(&self, delay_ms: u64) {

@@ -1,5 +1,6 @@
 //! Produce: checks each batch on the connection's shard, and hands it to the shard that owns its partition.
 
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -23,6 +24,7 @@ use crate::metrics::{self, Kind, Meter};
 use crate::protocol::{ApiError, RequestHead};
 use crate::record::{BatchError, CheckedBatch, RECORD_ERRORS_MAX};
 use crate::runtime::{self, Permit};
+use crate::security::Principal;
 use crate::shard::{Acks, Append, ByShard, Outcomes, Shard};
 use crate::transaction::{Claim, Producer, Protocol};
 use crate::types::{NodeId, Offset};
@@ -58,6 +60,8 @@ pub async fn start(
     head: RequestHead,
     frame: Bytes,
     read_at_us: u64,
+    _principal: &Principal,
+    _peer: SocketAddr,
 ) -> Result<PendingProduce, Refusal> {
     let RequestHead { version, correlation_id, .. } = head;
     let memory = &shard.node.memory;

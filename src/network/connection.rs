@@ -30,6 +30,7 @@ use crate::logging;
 use crate::metrics::{self, Kind, Meter, Phase, Unsent};
 use crate::protocol::RequestHead;
 use crate::runtime::{self, Socket, lanes};
+use crate::security::Principal;
 use crate::shard::Shard;
 
 /// The most produces of one connection that may wait for their writes or replicas.
@@ -41,6 +42,7 @@ pub struct Connection {
     socket: Socket,
     peer: SocketAddr,
     listener: &'static Listener,
+    principal: Principal,
     activity: Rc<Activity>,
     vitals: Vitals,
     frames: Frames,
@@ -70,6 +72,7 @@ impl Connection {
             socket,
             peer,
             listener,
+            principal: Principal::anonymous(),
             activity,
             frames: Frames::default(),
             read_ahead: None,
@@ -119,7 +122,8 @@ impl Connection {
         self.vitals.on_request(self.shard, &self.socket, &head, self.activity.last_ms.get());
         if api::is_produce(&head) {
             self.activity.is_peer.set(false);
-            let mut starting = pin!(produce::start(self.shard, head, frame, read_at_us));
+            let principal = self.principal.clone();
+            let mut starting = pin!(produce::start(self.shard, head, frame, read_at_us, &principal, self.peer));
             let pending = poll_fn(|context| match metrics::during(Phase::Check, || starting.as_mut().poll(context)) {
                 Poll::Ready(started) => Poll::Ready(started.map_err(Close::from)),
                 // The memory that it waits for may be held by the produces before it, until they are answered.
@@ -143,7 +147,7 @@ impl Connection {
         let RequestHead { api_key, version, .. } = head;
         let request = api::Request::detach(head, frame);
         poll_fn(|context| self.poll_answered(context)).await?;
-        let mut context = api::Context::new(self.shard, &request, self.peer, self.listener);
+        let mut context = api::Context::new(self.shard, &request, self.peer, self.listener, &self.principal);
         context.allowance = allowance.filter(|_| !context.is_peer);
         self.activity.is_peer.set(context.is_peer);
         let Self { shard, socket, activity, frames, read_ahead, sessions, output, .. } = self;
