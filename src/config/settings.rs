@@ -63,6 +63,19 @@ impl Settings {
         self.own(&format!("listener.name.{}.{name}", listener.to_ascii_lowercase())).map(|text| typed(name, text))
     }
 
+    /// The name that gives a listener its `name`: `listener.name.<listener>.[<mechanism>.]<name>` if set, else `name`.
+    pub fn listener_key(&self, listener: &str, mechanism: Option<&str>, name: &str) -> String {
+        let prefix = format!("listener.name.{}.", listener.to_ascii_lowercase());
+        let for_mechanism = mechanism.map(|mechanism| format!("{prefix}{}.{name}", mechanism.to_ascii_lowercase()));
+        let mut own = for_mechanism.into_iter().chain([format!("{prefix}{name}")]);
+        own.find(|own| self.own(own).is_some()).unwrap_or_else(|| name.to_owned())
+    }
+
+    /// The value under [`listener_key`](Self::listener_key).
+    pub fn listener_text(&self, listener: &str, mechanism: Option<&str>, name: &str) -> Option<&str> {
+        self.text(&self.listener_key(listener, mechanism, name))
+    }
+
     /// The dynamic settings that win, by name. A secret is hidden, and so is the value of an unknown key.
     pub fn dynamic(&self) -> BTreeMap<String, String> {
         let shown = |(name, value): (&String, &String)| {
