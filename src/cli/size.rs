@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::sizing::buffer::{Buffer, read_sysctl};
+use crate::runtime::machine::read_sysctl;
+use crate::sizing::buffer::Buffer;
 use crate::sizing::measure::{Load, Measured, Scratch};
 use crate::sizing::partitions::Partitions;
 use crate::sizing::units::{Rate, Size, parse_time};

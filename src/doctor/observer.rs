@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::recent::Recent;
 use crate::group::{Eviction, Lapse, excerpt};
+use crate::runtime::TcpFigures;
 use crate::types::{NodeId, Now};
 
 /// Traffic is remembered for between one and two of these, as the node's own rates are.
@@ -69,20 +70,8 @@ pub struct Link {
     pub follower: Option<NodeId>,
     pub elapsed_ms: u64,
     pub requests: u64,
-    pub sent_bytes: u64,
-    pub received_bytes: u64,
-    /// The shortest round trip, which is the path's own, without any queue.
-    pub rtt_us: u64,
-    /// The time with data on its way out, and the parts of that in which a buffer held it back.
-    pub sending_us: u64,
-    pub send_buffer_full_us: u64,
-    pub far_window_full_us: u64,
-    /// As the kernel counts them: twice what was asked for, since they hold its bookkeeping too.
-    pub send_buffer_bytes: u64,
-    pub receive_buffer_bytes: u64,
-    /// How much each end lets the other have in flight.
-    pub own_window_bytes: u64,
-    pub far_window_bytes: u64,
+    #[serde(flatten)]
+    pub tcp: TcpFigures,
 }
 
 /// About a second of one connection.
@@ -187,7 +176,7 @@ impl Default for Observer {
 impl Observer {
     pub fn on_spell(&mut self, now_ms: u64, spell: &Spell<'_>) {
         let Spell { client, batches, link, .. } = *spell;
-        let moved_bytes = link.map_or(0, |link| link.sent_bytes + link.received_bytes);
+        let moved_bytes = link.map_or(0, |link| link.tcp.moved_bytes());
         let work = spell.requests + batches.count + moved_bytes / BYTES_PER_WORK;
         self.work.entry(now_ms, ()).into_iter().for_each(|total| *total += work);
         if spell.has_arrived && self.arrived.entry(now_ms, client.address).is_none() {
@@ -203,7 +192,7 @@ impl Observer {
         }
         if let Some(link) = link
             && moved_bytes >= LINK_MIN_BYTES
-            && (link.follower.is_some() || link.rtt_us >= DISTANT_RTT_US)
+            && (link.follower.is_some() || link.tcp.rtt_us >= DISTANT_RTT_US)
             && let Some(known) = self.links.entry(now_ms, (client.clone(), spell.port))
         {
             known.add(&link);
@@ -309,7 +298,7 @@ impl Observations {
             span_ms: self.span_ms,
             work: self.work,
             senders: most(self.senders, |(_, sender)| sender.work),
-            links: most(links, |(_, link)| link.sent_bytes + link.received_bytes),
+            links: most(links, |(_, link)| link.tcp.moved_bytes()),
             missing: most(missing, |missing| missing.asks.count),
             seekers: most(seekers, |seeker| seeker.asks.count),
             evictions: most(evictions, |eviction| eviction.wall_ms),
@@ -374,17 +363,11 @@ impl Sum for Asks {
 
 impl Sum for Link {
     fn add(&mut self, later: &Self) {
-        *self = Self {
-            elapsed_ms: self.elapsed_ms + later.elapsed_ms,
-            requests: self.requests + later.requests,
-            sent_bytes: self.sent_bytes + later.sent_bytes,
-            received_bytes: self.received_bytes + later.received_bytes,
-            sending_us: self.sending_us + later.sending_us,
-            send_buffer_full_us: self.send_buffer_full_us + later.send_buffer_full_us,
-            far_window_full_us: self.far_window_full_us + later.far_window_full_us,
-            // It shrinks whenever the other end is slow to read, which says nothing of its buffer.
-            far_window_bytes: self.far_window_bytes.max(later.far_window_bytes),
-            ..*later
-        };
+        // It shrinks whenever the other end is slow to read, which says nothing of its buffer.
+        let far_window_bytes = self.tcp.far_window_bytes.max(later.tcp.far_window_bytes);
+        self.tcp = TcpFigures { far_window_bytes, ..later.tcp.combined(&self.tcp, u64::saturating_add) };
+        self.follower = later.follower;
+        self.elapsed_ms += later.elapsed_ms;
+        self.requests += later.requests;
     }
 }

@@ -86,16 +86,7 @@ impl Vitals {
                 follower: follower.map(NodeId),
                 elapsed_ms,
                 requests,
-                sent_bytes: now.sent_bytes.saturating_sub(before.sent_bytes),
-                received_bytes: now.received_bytes.saturating_sub(before.received_bytes),
-                rtt_us: now.rtt_us,
-                sending_us: now.sending_us.saturating_sub(before.sending_us),
-                send_buffer_full_us: now.send_buffer_full_us.saturating_sub(before.send_buffer_full_us),
-                far_window_full_us: now.far_window_full_us.saturating_sub(before.far_window_full_us),
-                send_buffer_bytes: now.send_buffer_bytes,
-                receive_buffer_bytes: now.receive_buffer_bytes,
-                own_window_bytes: now.own_window_bytes,
-                far_window_bytes: now.far_window_bytes,
+                tcp: now.combined(&before, u64::saturating_sub),
             }
         });
         (self.since_ms, self.due_ms) = (now_ms, now_ms + SPELL_MS);

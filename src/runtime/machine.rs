@@ -44,6 +44,12 @@ pub fn memory_bytes() -> u64 {
     MEMORY_GROUP.as_ref().map_or(physical_bytes, |group| group.limit_bytes.min(physical_bytes))
 }
 
+/// The numbers of a sysctl such as `net.ipv4.tcp_rmem`, as the calling thread's network namespace has them.
+pub fn read_sysctl(name: &str) -> Option<Vec<u64>> {
+    let text = fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?;
+    text.split_whitespace().map(|word| word.parse().ok()).collect()
+}
+
 /// The page cache's unwritten data, beside the amount at which the kernel makes writers sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DirtyPages {

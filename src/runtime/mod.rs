@@ -24,5 +24,5 @@ pub use notify::{Notify, Turn, Turns};
 pub use pool::Pool;
 pub use slices::{yield_at_step, yield_if_needed};
 pub use socket::Socket;
-pub use tcp::{TcpFigures, tuned_buffer_bytes};
+pub use tcp::TcpFigures;
 pub use throttle::LogThrottle;

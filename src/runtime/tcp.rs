@@ -3,26 +3,51 @@
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::net::sockopt::{socket_recv_buffer_size, socket_send_buffer_size};
+use serde::{Deserialize, Serialize};
 
 use super::Socket;
 
-/// Amounts and times run from the start of the connection. What an older kernel does not report is zero.
-#[derive(Clone, Copy, Debug, Default)]
+/// Amounts and times cover a stretch of the connection's life, and sizes are those at its end. What an older kernel
+/// does not report is zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct TcpFigures {
     pub sent_bytes: u64,
     pub received_bytes: u64,
-    /// The shortest round trip.
+    /// The shortest round trip, which is the path's own, without any queue.
     pub rtt_us: u64,
+    /// The time with data on its way out, and the parts of that in which a buffer held it back.
     pub sending_us: u64,
     pub send_buffer_full_us: u64,
     pub far_window_full_us: u64,
+    /// As the kernel counts them: twice what was asked for, since they hold its bookkeeping too.
     pub send_buffer_bytes: u64,
     pub receive_buffer_bytes: u64,
+    /// How much each end lets the other have in flight.
     pub own_window_bytes: u64,
     pub far_window_bytes: u64,
 }
 
+impl TcpFigures {
+    /// Keeps these sizes, and has `combine` make each amount and time from its own and the other's.
+    pub fn combined(self, other: &Self, combine: fn(u64, u64) -> u64) -> Self {
+        Self {
+            sent_bytes: combine(self.sent_bytes, other.sent_bytes),
+            received_bytes: combine(self.received_bytes, other.received_bytes),
+            sending_us: combine(self.sending_us, other.sending_us),
+            send_buffer_full_us: combine(self.send_buffer_full_us, other.send_buffer_full_us),
+            far_window_full_us: combine(self.far_window_full_us, other.far_window_full_us),
+            ..self
+        }
+    }
+
+    pub fn moved_bytes(&self) -> u64 {
+        self.sent_bytes.saturating_add(self.received_bytes)
+    }
+}
+
 impl Socket {
+    /// From the start of the connection.
     pub fn tcp_figures(&self) -> Option<TcpFigures> {
         let mut size_bytes = size_of::<libc::tcp_info>() as libc::socklen_t;
         // SAFETY: the struct holds only integers, and the kernel writes at most `size_bytes` of it.
@@ -45,10 +70,4 @@ impl Socket {
             far_window_bytes: info.tcpi_snd_wnd.into(),
         })
     }
-}
-
-/// The least, first and largest size of a socket's buffer, from `net.ipv4.tcp_rmem` or `tcp_wmem`.
-pub fn tuned_buffer_bytes(sysctl: &str) -> Option<[u64; 3]> {
-    let text = std::fs::read_to_string(format!("/proc/sys/net/ipv4/{sysctl}")).ok()?;
-    text.split_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>().ok()?.try_into().ok()
 }

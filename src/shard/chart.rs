@@ -109,7 +109,7 @@ impl Shard {
         };
         let buffer = |fixed_bytes: Option<usize>, sysctl| Buffer {
             fixed_bytes: fixed_bytes.map(|size_bytes| size_bytes as u64),
-            tuned_bytes: runtime::tuned_buffer_bytes(sysctl),
+            tuned_bytes: machine::read_sysctl(sysctl).and_then(|sizes| sizes.try_into().ok()),
         };
         let endpoints = image.broker(config.node_id).into_iter().flat_map(|broker| &broker.endpoints);
         let advertised = endpoints.map(|endpoint| {
@@ -129,8 +129,8 @@ impl Shard {
             creates_topics: config.auto_create_topics_enable,
             flush_settings: Vec::new(),
             advertised: advertised.collect(),
-            send_buffer: buffer(config.socket_send_buffer_bytes, "tcp_wmem"),
-            receive_buffer: buffer(config.socket_receive_buffer_bytes, "tcp_rmem"),
+            send_buffer: buffer(config.socket_send_buffer_bytes, "net.ipv4.tcp_wmem"),
+            receive_buffer: buffer(config.socket_receive_buffer_bytes, "net.ipv4.tcp_rmem"),
             fetchers: in_force.replication.fetchers,
             fetch_max_bytes: config.replication.fetch_max_bytes,
             fetch_response_max_bytes: config.replication.fetch_response_max_bytes,

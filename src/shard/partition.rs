@@ -21,7 +21,7 @@ use crate::log::folder::Folder;
 use crate::log::partition_dir::PartitionDir;
 use crate::log::scan::TimestampMatch;
 use crate::log::{Log, ReadError, Reader};
-use crate::metrics::PartitionMeter;
+use crate::metrics::{PartitionMeter, Trace};
 use crate::protocol::ApiError;
 use crate::purgatory::{ParkedFetches, ParkedProduces, Uncommitted, Watchers};
 use crate::record::NO_TIMESTAMP;
@@ -37,6 +37,8 @@ pub struct Partition {
     pub(super) leader_epoch: Cell<LeaderEpoch>,
     /// The produces that wait for their write.
     pub(super) writes: RefCell<ParkedProduces<Ticket>>,
+    /// The timed ones among `commits` that are not yet written. The write ends their local time.
+    pub(super) timed_writes: RefCell<ParkedProduces<Arc<Trace>>>,
     /// The produces that wait for the high watermark.
     pub(super) commits: RefCell<ParkedProduces<Ticket>>,
     pub(super) gate: RefCell<Gate<Held>>,
@@ -99,6 +101,7 @@ impl Partition {
                 role: RefCell::new(Role::Idle),
                 leader_epoch: Cell::default(),
                 writes: RefCell::default(),
+                timed_writes: RefCell::default(),
                 commits: RefCell::default(),
                 gate: RefCell::default(),
                 fetches: RefCell::default(),
@@ -226,6 +229,9 @@ impl Partition {
             _ => {}
         }
         while self.writes.borrow_mut().pop_satisfied(end_offset).is_some() {}
+        while let Some(trace) = self.timed_writes.borrow_mut().pop_satisfied(end_offset) {
+            trace.await_replicas();
+        }
         self.advance();
         if self.log.is_offline() {
             self.fail_waiters(&self.log.offline_error());
@@ -281,6 +287,7 @@ impl Partition {
     }
 
     pub(super) fn fail_waiters(&self, error: &ApiError) {
+        self.timed_writes.take();
         for parked in [&self.writes, &self.commits] {
             while let Some(ticket) = parked.borrow_mut().pop_any() {
                 ticket.fail(error.clone());

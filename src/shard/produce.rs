@@ -83,25 +83,6 @@ impl<P> Fill for Answer<P> {
     }
 }
 
-/// Waits in an answer's place for the leader's own write, which ends the local time of a produce that is being timed.
-struct WriteWatch(Arc<Trace>);
-
-impl Fill for WriteWatch {
-    fn fill(&self, _slot: usize, _appended: Result<Appended, ApiError>) {}
-
-    fn clear_start(&self, _slot: usize) {}
-
-    fn trace(&self) -> Option<Arc<Trace>> {
-        None
-    }
-}
-
-impl Drop for WriteWatch {
-    fn drop(&mut self) {
-        self.0.await_replicas();
-    }
-}
-
 /// An append under way. Once it is in the log, dropping this acknowledges it, so only a safe one may be dropped without
 /// `fail`. Before that, dropping this says that the node does not lead.
 pub(super) struct Ticket {
@@ -242,9 +223,8 @@ impl Partition {
                 if self.is_replicated.get() {
                     ticket.deadline_ms = now.monotonic_ms + timeout_ms;
                     self.shard.leaders.sweep_by(self, ticket.deadline_ms);
-                    let watch = ticket.answer.trace().map(|trace| Rc::new(WriteWatch(trace)));
-                    if let Some(answer) = watch.filter(|_| !is_written) {
-                        self.writes.borrow_mut().park(needed, Ticket { answer, ..ticket });
+                    if let Some(trace) = ticket.answer.trace().filter(|_| !is_written) {
+                        self.timed_writes.borrow_mut().park(needed, trace);
                     }
                 }
                 self.commits.borrow_mut().park(needed, ticket);

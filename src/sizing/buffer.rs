@@ -25,18 +25,10 @@ struct Check {
     needed: u64,
 }
 
-/// This host's value, as the calling process's network namespace has it.
-pub fn read_sysctl(name: &str) -> Option<String> {
-    std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()
-}
-
 impl Buffer {
-    pub fn new(bandwidth: Rate, round_trip: Duration, sysctl: impl Fn(&str) -> Option<String>) -> Self {
+    pub fn new(bandwidth: Rate, round_trip: Duration, sysctl: impl Fn(&str) -> Option<Vec<u64>>) -> Self {
         let window = bandwidth.over(round_trip).0.min(WINDOW_MAX_BYTES);
-        let check = |(name, purpose, needed)| {
-            let values = sysctl(name).and_then(|text| text.split_whitespace().map(|word| word.parse().ok()).collect());
-            Check { name, purpose, values: values.unwrap_or_default(), needed }
-        };
+        let check = |(name, purpose, needed)| Check { name, purpose, values: sysctl(name).unwrap_or_default(), needed };
         let wanted = [
             ("net.ipv4.tcp_rmem", "caps a receive buffer that the kernel tunes", window * OVERHEAD_FACTOR),
             ("net.ipv4.tcp_wmem", "caps a send buffer that the kernel tunes", window * OVERHEAD_FACTOR),
@@ -97,11 +89,11 @@ mod tests {
 
     fn report(bandwidth: &str, round_trip_ms: u64) -> String {
         let stock = |name: &str| match name {
-            "net.ipv4.tcp_rmem" => Some("4096\t131072\t6291456\n".to_owned()),
-            "net.ipv4.tcp_wmem" => Some("4096\t16384\t4194304\n".to_owned()),
-            "net.core.rmem_max" => Some("212992\n".to_owned()),
+            "net.ipv4.tcp_rmem" => Some(vec![4096, 131072, 6291456]),
+            "net.ipv4.tcp_wmem" => Some(vec![4096, 16384, 4194304]),
+            "net.core.rmem_max" => Some(vec![212992]),
             "net.core.wmem_max" => None,
-            _ => Some("1\n".to_owned()),
+            _ => Some(vec![1]),
         };
         Buffer::new(bandwidth.parse().unwrap(), Duration::from_millis(round_trip_ms), stock).to_string()
     }

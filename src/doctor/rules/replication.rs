@@ -123,8 +123,8 @@ fn saturated_network(case: Case<'_>, gap: &Gap) -> Option<Cause> {
             is_congested(link).then(|| {
                 let cause = format!(
                     "The network is saturated: node {leader} was sending to it {} of the time, and got only {}/s through.",
-                    percent(link.share(link.sending_us)),
-                    size(link.per_second(link.sent_bytes))
+                    percent(link.share(link.tcp.sending_us)),
+                    size(link.per_second(link.tcp.sent_bytes))
                 );
                 let change = "Short of a faster network, have the producers compress, so that there is less to copy.";
                 (cause, Advice::new(change, "compression.type=zstd"))
@@ -135,8 +135,8 @@ fn saturated_network(case: Case<'_>, gap: &Gap) -> Option<Cause> {
 
 fn is_congested(link: &Link) -> bool {
     let reply_ms = link.elapsed_ms as f64 / link.requests.max(1) as f64;
-    link.share(link.sending_us.saturating_sub(link.far_window_full_us)) >= SENDING_SHARE
-        && reply_ms >= REPLY_MIN_MS.max(REPLY_ROUND_TRIPS * link.rtt_us as f64 / 1000.0)
+    link.share(link.tcp.sending_us.saturating_sub(link.tcp.far_window_full_us)) >= SENDING_SHARE
+        && reply_ms >= REPLY_MIN_MS.max(REPLY_ROUND_TRIPS * link.tcp.rtt_us as f64 / 1000.0)
 }
 
 fn saturated_cpu(case: Case<'_>, gap: &Gap) -> Option<Cause> {

@@ -38,24 +38,26 @@ pub fn buffers(chart: &Chart) -> impl Iterator<Item = Finding> {
 }
 
 pub fn is_limited(chart: &Chart, link: &Link, limit: Limit) -> bool {
-    let in_flight = |moved_bytes| link.per_second(moved_bytes) * link.rtt_us as f64 / 1e6;
+    let in_flight = |moved_bytes| link.per_second(moved_bytes) * link.tcp.rtt_us as f64 / 1e6;
     let fills = |moved_bytes, window_bytes: f64| in_flight(moved_bytes) >= FILLED_SHARE * window_bytes;
     let is_held = match limit {
         Limit::Send => {
-            is_capped(chart.setup.send_buffer, link.send_buffer_bytes)
-                && link.share(link.send_buffer_full_us) >= LIMITED_SHARE
+            is_capped(chart.setup.send_buffer, link.tcp.send_buffer_bytes)
+                && link.share(link.tcp.send_buffer_full_us) >= LIMITED_SHARE
         }
         Limit::Receive => {
-            let window_bytes = (link.own_window_bytes as f64).max(WINDOW_SHARE * link.receive_buffer_bytes as f64);
-            is_capped(chart.setup.receive_buffer, link.receive_buffer_bytes) && fills(link.received_bytes, window_bytes)
+            let window_bytes =
+                (link.tcp.own_window_bytes as f64).max(WINDOW_SHARE * link.tcp.receive_buffer_bytes as f64);
+            is_capped(chart.setup.receive_buffer, link.tcp.receive_buffer_bytes)
+                && fills(link.tcp.received_bytes, window_bytes)
         }
         Limit::Far => {
-            link.share(link.far_window_full_us) >= LIMITED_SHARE
-                && link.far_window_bytes > 0
-                && fills(link.sent_bytes, link.far_window_bytes as f64)
+            link.share(link.tcp.far_window_full_us) >= LIMITED_SHARE
+                && link.tcp.far_window_bytes > 0
+                && fills(link.tcp.sent_bytes, link.tcp.far_window_bytes as f64)
         }
     };
-    is_held && link.elapsed_ms >= SUSTAINED_MS && link.rtt_us >= RTT_MIN_US
+    is_held && link.elapsed_ms >= SUSTAINED_MS && link.tcp.rtt_us >= RTT_MIN_US
 }
 
 /// Whether the kernel will grow it no further.
@@ -64,18 +66,18 @@ fn is_capped(buffer: Buffer, size_bytes: u64) -> bool {
 }
 
 pub fn explain(chart: &Chart, client: &Client, link: &Link, limit: Limit) -> (String, Advice) {
-    let moved_bytes = if limit == Limit::Receive { link.received_bytes } else { link.sent_bytes };
-    let (rate, rtt_ms) = (link.per_second(moved_bytes), link.rtt_us as f64 / 1000.0);
+    let moved_bytes = if limit == Limit::Receive { link.tcp.received_bytes } else { link.tcp.sent_bytes };
+    let (rate, rtt_ms) = (link.per_second(moved_bytes), link.tcp.rtt_us as f64 / 1000.0);
     let who = link.follower.map_or_else(|| format!("client {client}"), |node| format!("node {node}"));
     let blame = match limit {
         Limit::Send => {
-            format!("The send buffer was full {} of the time", percent(link.share(link.send_buffer_full_us)))
+            format!("The send buffer was full {} of the time", percent(link.share(link.tcp.send_buffer_full_us)))
         }
-        Limit::Receive => format!("That fills the receive window of {}", size(link.own_window_bytes as f64)),
+        Limit::Receive => format!("That fills the receive window of {}", size(link.tcp.own_window_bytes as f64)),
         Limit::Far => format!(
             "Its receive window of {} was full {} of the time",
-            size(link.far_window_bytes as f64),
-            percent(link.share(link.far_window_full_us))
+            size(link.tcp.far_window_bytes as f64),
+            percent(link.share(link.tcp.far_window_full_us))
         ),
     };
     let evidence = format!(

@@ -79,24 +79,24 @@ fn a_client_is_lost_only_if_its_host_reaches_no_node() {
 
 #[test]
 fn a_buffer_is_blamed_only_if_it_holds_back_a_long_path_and_cannot_grow() {
-    let full = Link {
-        elapsed_ms: 5000,
+    let full = TcpFigures {
         sent_bytes: 300_000_000,
         rtt_us: 50_000,
         send_buffer_full_us: 4_000_000,
         send_buffer_bytes: 4 << 20,
-        ..Link::default()
+        ..TcpFigures::default()
     };
-    let with = |link| {
+    let with = |tcp| {
+        let link = Link { elapsed_ms: 5000, tcp, ..Link::default() };
         observed(|observer, client| observer.on_spell(at(0).monotonic_ms, &Spell { link: Some(link), ..spell(client) }))
     };
     assert_finds(&[with(full)], Id::SocketBuffer, &["60.0 MB/s", "50 ms", "net.ipv4.tcp_wmem='4096 16384 16777216'"]);
-    assert_healthy(&with(Link { rtt_us: 50, ..full }));
-    assert_healthy(&with(Link { send_buffer_bytes: 1 << 20, ..full }));
+    assert_healthy(&with(TcpFigures { rtt_us: 50, ..full }));
+    assert_healthy(&with(TcpFigures { send_buffer_bytes: 1 << 20, ..full }));
 
-    let far = Link { send_buffer_full_us: 0, far_window_full_us: 4_000_000, far_window_bytes: 3 << 20, ..full };
+    let far = TcpFigures { send_buffer_full_us: 0, far_window_full_us: 4_000_000, far_window_bytes: 3 << 20, ..full };
     assert_finds(&[with(far)], Id::SocketBuffer, &["\nreceive.buffer.bytes=-1"]);
-    let slow_reader = Link { sent_bytes: 1_000_000, ..far };
+    let slow_reader = TcpFigures { sent_bytes: 1_000_000, ..far };
     assert_healthy(&with(slow_reader));
 }
 

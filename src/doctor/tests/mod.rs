@@ -7,6 +7,7 @@ mod replication;
 use super::chart::{Buffer, Holdings};
 use super::*;
 use crate::metrics::figures::{DeviceFigures, FolderFigures, NodeFigures, Phase, PhaseFigures, ShardFigures};
+use crate::runtime::TcpFigures;
 use crate::types::NodeId;
 
 const NOW_MS: i64 = 1_000_000;

@@ -17,15 +17,8 @@ fn the_first_cause_that_holds_is_given() {
         throttle: Some(Throttle { key, node: NodeId(2), bytes_per_second: 1000, scope: Scope::Node }),
         ..Gap::default()
     }];
-    let link = Link {
-        follower: Some(NodeId(2)),
-        elapsed_ms: 5000,
-        requests: 10,
-        sent_bytes: 60_000_000,
-        rtt_us: 500,
-        sending_us: 4_900_000,
-        ..Link::default()
-    };
+    let tcp = TcpFigures { sent_bytes: 60_000_000, rtt_us: 500, sending_us: 4_900_000, ..TcpFigures::default() };
+    let link = Link { follower: Some(NodeId(2)), elapsed_ms: 5000, requests: 10, tcp };
     leader.clients.links = vec![(Client::new("ringway-peer-2", [10, 0, 0, 2].into()), link)];
     saturate_disk(&mut follower);
     follower.figures.shards.fill(shard(0.1));
@@ -42,7 +35,7 @@ fn the_first_cause_that_holds_is_given() {
             leader.gaps[0].throttle = None
         }),
         ("The disk is the limit", |_, follower| follower.figures.folders[0].device = None),
-        ("network is saturated", |leader, _| leader.clients.links[0].1.sending_us = 0),
+        ("network is saturated", |leader, _| leader.clients.links[0].1.tcp.sending_us = 0),
         ("short of CPU", |_, follower| follower.figures.shards.fill(shard(0.6))),
         ("num.replica.fetchers=2", |_, follower| follower.figures.replication.fetchers[0].partitions = 1),
         ("replica.fetch.max.bytes=4194304", |_, follower| follower.figures.replication.fetchers[0].full_share = 0.0),
