@@ -1,6 +1,7 @@
 //! Copies a partition's files to another log folder, and puts the copy in their place. Every call blocks.
 //!
-//! - The copy grows in `<topic>-<index>.<topic id>-future`. It gets its topic id file last, once all of it is synced.
+//! - The copy grows in `<topic>-<index>.<topic id>-future`. It gets its topic id file last, once all of it is synced
+//!   and nothing can call the move off any more.
 //! - Renaming the original away commits the move. Nothing is written between the last copying and that.
 //! - So a start takes a copy into use only if it has its id and there is no original. It begins any other again.
 
@@ -131,7 +132,7 @@ impl FutureDir {
     }
 
     /// Copies all that is left of a log at rest. Gives the last partial block, which direct writes repeat.
-    pub fn complete(&mut self, goal: &Goal) -> io::Result<Bytes> {
+    pub fn copy_rest(&mut self, goal: &Goal) -> io::Result<Bytes> {
         self.advance(goal, u64::MAX)?;
         self.copy_others()?;
         let (folder, directory) = (&self.target.folder, Directory::open(&self.path())?);
@@ -139,9 +140,14 @@ impl FutureDir {
         let tail_bytes = if folder.io_mode == IoMode::Direct { size_bytes as usize % folder.block_bytes } else { 0 };
         let last = SegmentFile::open_in(folder, &directory, base, OFlags::empty())?;
         let tail = last.read_at(size_bytes - tail_bytes as u64, tail_bytes)?;
-        directory.sync()?;
-        directory.open_file(&names::topic_id_file(self.target.id.topic), OFlags::WRONLY | OFlags::CREATE)?;
         directory.sync().map(|()| tail)
+    }
+
+    /// Lets a start that finds no original use the copy. So the original must take no further append.
+    pub fn mark_complete(&self) -> io::Result<()> {
+        let directory = Directory::open(&self.path())?;
+        directory.open_file(&names::topic_id_file(self.target.id.topic), OFlags::WRONLY | OFlags::CREATE)?;
+        directory.sync()
     }
 
     /// Commits the move. Gives the new path of the original, which is for the caller to remove.
@@ -153,7 +159,7 @@ impl FutureDir {
         take_into_use(&self.target)
     }
 
-    fn path(&self) -> PathBuf {
+    pub fn path(&self) -> PathBuf {
         self.target.folder.path.join(future_name(&self.target))
     }
 

@@ -3,6 +3,7 @@
 mod folders;
 mod formats;
 mod lookups;
+mod moves;
 mod recovery;
 mod transactions;
 mod truncation;

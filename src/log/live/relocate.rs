@@ -260,8 +260,16 @@ impl Log {
     async fn switch_at_rest(&self, target: &'static Disk, copy: &mut Copier) -> Result<impl Future<Output = ()>, Halt> {
         let _turns = (self.upkeep.take().await, self.loading.take().await);
         let (source, goal) = (self.dir.disk(), self.state.borrow_mut().goal());
-        let tail = copy.run(&target.syncs, move |copy| copy.complete(&goal)).await.map_err(Halt::Failed)?;
+        let tail = copy.run(&target.syncs, move |copy| copy.copy_rest(&goal)).await.map_err(Halt::Failed)?;
         self.check_move(target)?;
+        if let Err(error) = copy.run(&target.syncs, |copy| copy.mark_complete()).await {
+            // The mark may be there all the same, and the next append would make it untrue.
+            if let Err(error) = copy.run(&target.syncs, |copy| copy.discard()).await {
+                let copy = copy.get().path();
+                tracing::error!("remove {}, which a start may take for a complete copy: {error}", copy.display());
+            }
+            return Err(Halt::Failed(error));
+        }
         let doomed = copy.run(&source.syncs, |copy| copy.retire_source()).await.map_err(|error| {
             self.fail(&error, "moving");
             Halt::Interrupted
