@@ -142,6 +142,19 @@ fn write_escaped(writer: &mut impl Write, text: &str) -> fmt::Result {
     })
 }
 
+/// JSON itself asks only for the controls below a space to be escaped. Terminals act on the others too, and some
+/// readers end a line at Unicode's separators.
+fn json_string(text: &str) -> String {
+    let mut quoted = String::with_capacity(text.len() + 2);
+    for character in Value::from(text).to_string().chars() {
+        match character.is_control() || matches!(character, '\u{2028}' | '\u{2029}') {
+            true => quoted += &format!("\\u{:04x}", u32::from(character)),
+            false => quoted.push(character),
+        }
+    }
+    quoted
+}
+
 /// One object on each line.
 struct Json;
 
@@ -154,7 +167,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         write!(writer, r#"","level":"{level}","logger":"{logger}","thread":{thread}"#)?;
         let mut written = Ok(());
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            written = written.and_then(|()| write!(writer, r#","{field}":{}"#, Value::from(format!("{value:?}"))));
+            written = written.and_then(|()| write!(writer, r#","{field}":{}"#, json_string(&format!("{value:?}"))));
         });
         written.and_then(|()| writer.write_str("}\n"))
     }
@@ -171,6 +184,13 @@ mod tests {
         let loggers = ["kafka.log.LogCleaner", "kafka.request.logger", "state.change.logger"];
         assert_eq!(loggers.map(|logger| level_in(&set, logger)), [trace, debug, warn]);
         assert_eq!(logger_of("ringway::shard::fetcher::copy"), "kafka.server.ReplicaFetcherThread");
+    }
+
+    #[test]
+    fn json_has_no_raw_control_and_reads_back_the_same() {
+        let name = "é\"\x1b\x7f\u{9b}\u{2028}";
+        assert_eq!(json_string(name), r#""é\"\u001b\u007f\u009b\u2028""#);
+        assert_eq!(serde_json::from_str::<String>(&json_string(name)).unwrap(), name);
     }
 
     #[test]
