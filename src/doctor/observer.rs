@@ -19,6 +19,8 @@ const TRAFFIC_PERIOD_MS: u64 = 5000;
 /// And requests for metadata, which clients repeat about once a second.
 const ASKS_PERIOD_MS: u64 = 30_000;
 const EVICTION_MEMORY_MS: i64 = 15 * 60_000;
+/// A consumer that closes hangs up within this long of leaving its group. One that is not polled stays connected.
+const CLOSING_MAX_MS: i64 = 2000;
 /// For each period, in each table of one shard.
 const KEYS_MAX: usize = 128;
 const ADDRESSES_MAX: usize = 4096;
@@ -138,6 +140,20 @@ pub struct Clients {
 /// A member of a group, by the ids of both.
 type Membership = (String, String);
 
+/// A member that has left its group, and not joined it again on that connection.
+struct Leaver {
+    connection: SocketAddr,
+    membership: Membership,
+    /// By the wall clock.
+    hung_up_ms: Option<i64>,
+}
+
+impl Leaver {
+    fn is_on(&self, connection: SocketAddr) -> bool {
+        self.connection == connection && self.hung_up_ms.is_none()
+    }
+}
+
 pub struct Observer {
     work: Recent<(), u64>,
     senders: Recent<Client, Sender>,
@@ -150,8 +166,8 @@ pub struct Observer {
     evictions: VecDeque<Eviction>,
     /// Members that left without saying why. They are kept apart, since every closing consumer may be one.
     departures: VecDeque<Eviction>,
-    /// The connections that such members left on, and the members whose connection then joined again.
-    leavers: VecDeque<(SocketAddr, Membership)>,
+    leavers: VecDeque<Leaver>,
+    /// The members whose connection joined again after they left.
     returns: VecDeque<Membership>,
 }
 
@@ -217,19 +233,26 @@ impl Observer {
     }
 
     pub fn on_leave(&mut self, connection: SocketAddr, group: &str, member: &str) {
-        push(&mut self.leavers, (connection, (excerpt(group), excerpt(member))));
+        let membership = (excerpt(group), excerpt(member));
+        push(&mut self.leavers, Leaver { connection, membership, hung_up_ms: None });
     }
 
     pub fn on_join(&mut self, connection: SocketAddr, group: &str) {
-        let place = self.leavers.iter().position(|(on, (left, _))| *on == connection && *left == excerpt(group));
-        if let Some((_, membership)) = place.and_then(|place| self.leavers.remove(place)) {
-            push(&mut self.returns, membership);
+        let place = self.leavers.iter().position(|it| it.is_on(connection) && it.membership.0 == excerpt(group));
+        if let Some(leaver) = place.and_then(|place| self.leavers.remove(place)) {
+            push(&mut self.returns, leaver.membership);
         }
+    }
+
+    pub fn on_hang_up(&mut self, connection: SocketAddr, wall_ms: i64) {
+        self.leavers.iter_mut().filter(|it| it.is_on(connection)).for_each(|it| it.hung_up_ms = Some(wall_ms));
     }
 
     pub fn observations(&mut self, now: Now) -> Observations {
         let now_ms = now.monotonic_ms;
         let is_recent = |eviction: &&Eviction| now.wall_ms - eviction.wall_ms < EVICTION_MEMORY_MS;
+        let left = self.leavers.iter().map(|it| (it.membership.clone(), it.hung_up_ms.unwrap_or(now.wall_ms)));
+        let returned = self.returns.iter().map(|membership| (membership.clone(), i64::MAX));
         Observations {
             span_ms: self.work.span_ms(now_ms),
             work: self.work.entries(now_ms).map(|(_, work)| work).sum(),
@@ -240,7 +263,7 @@ impl Observer {
             arrived: self.arrived.entries(now_ms).map(|(address, ())| *address).collect(),
             has_overflowed: self.overflowed.entries(now_ms).next().is_some(),
             evictions: self.evictions.iter().chain(&self.departures).filter(is_recent).cloned().collect(),
-            returns: self.returns.iter().cloned().collect(),
+            connected_until_ms: left.chain(returned).collect(),
         }
     }
 }
@@ -264,7 +287,8 @@ pub struct Observations {
     arrived: BTreeSet<IpAddr>,
     has_overflowed: bool,
     pub evictions: Vec<Eviction>,
-    returns: BTreeSet<Membership>,
+    /// Until when each member that left is known to have kept its connection. That is for ever if it came back.
+    connected_until_ms: BTreeMap<Membership, i64>,
 }
 
 impl Observations {
@@ -280,7 +304,7 @@ impl Observations {
             self.arrived.extend(other.arrived);
         }
         self.evictions.extend(other.evictions);
-        self.returns.extend(other.returns);
+        self.connected_until_ms.extend(other.connected_until_ms);
     }
 
     /// Keeps the most telling of each kind. `exists` says whether there is such a topic by now.
@@ -290,8 +314,8 @@ impl Observations {
         let seekers = self.seekers.into_iter().filter(|((_, client), _)| !self.arrived.contains(&client.address));
         let seekers = seekers.map(|((listener, client), asks)| Seeker { listener: listener.into(), client, asks });
         let evictions = self.evictions.into_iter().filter(|eviction| {
-            eviction.lapse != Lapse::Unexplained
-                || self.returns.contains(&(eviction.group.clone(), eviction.member.clone()))
+            let until_ms = self.connected_until_ms.get(&(eviction.group.clone(), eviction.member.clone()));
+            eviction.lapse != Lapse::Unexplained || until_ms.is_some_and(|ms| *ms >= eviction.wall_ms + CLOSING_MAX_MS)
         });
         let links = self.links.into_iter().map(|((client, _), link)| (client, link));
         Clients {

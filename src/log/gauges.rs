@@ -73,6 +73,8 @@ impl Device {
 pub(super) struct Gauges {
     pub space: Option<Space>,
     pub device: Readings<DeviceCounts>,
+    /// How many direct writes and forced syncs there have been, and their microseconds.
+    pub waits: Readings<(u64, u64)>,
 }
 
 impl Gauges {
@@ -80,12 +82,15 @@ impl Gauges {
     pub fn figures(&self, folder: &Folder, device: Option<&Device>) -> FolderFigures {
         let Space { total, free, reserve } = self.space.unwrap_or(Space { total: 0, free: 0, reserve: 0 });
         let name = device.and_then(|device| device.0.file_name());
+        let (waits, waited_us) = (self.waits.per_second(|totals| totals.0), self.waits.per_second(|totals| totals.1));
         FolderFigures {
             path: folder.path.display().to_string(),
             is_offline: folder.is_offline(),
             total_bytes: total,
             free_bytes: free,
             reserve_bytes: reserve,
+            waiting_writes: waited_us / 1e6,
+            write_wait_us: if waits > 0.0 { (waited_us / waits) as u64 } else { 0 },
             device: name.and_then(|name| self.device_figures(name.to_string_lossy().into_owned())),
             ..FolderFigures::default()
         }

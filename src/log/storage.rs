@@ -38,6 +38,8 @@ pub struct Disk {
     pub syncs: Pool,
     /// How much may still be written before the reserve is reached.
     headroom_bytes: AtomicI64,
+    waits: AtomicU64,
+    waited_us: AtomicU64,
     device: Option<Device>,
     gauges: Mutex<Gauges>,
 }
@@ -83,6 +85,16 @@ impl Disk {
         self.headroom_bytes.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 
+    /// Times a direct write or a forced sync. A control group's limit delays those where the device's figures do not
+    /// show it.
+    pub(super) async fn wait_for<T>(&self, work: impl Future<Output = T>) -> T {
+        let began_us = runtime::monotonic_us();
+        let outcome = work.await;
+        self.waits.fetch_add(1, Relaxed);
+        self.waited_us.fetch_add(runtime::monotonic_us() - began_us, Relaxed);
+        outcome
+    }
+
     /// Gives `None` if the folder has failed.
     pub async fn space(&self) -> Option<Space> {
         let folder = self.folder.clone();
@@ -115,6 +127,8 @@ impl Storage {
             reads: Pool::new("log-read", 4),
             syncs: Pool::new("log-sync", 4),
             headroom_bytes: AtomicI64::new(0),
+            waits: AtomicU64::new(0),
+            waited_us: AtomicU64::new(0),
             device: Device::of(folder),
             gauges: Mutex::default(),
         };
@@ -187,8 +201,11 @@ impl Storage {
             return;
         }
         self.pauses.lock().expect("a panic aborts").push(Instant::now(), self.paused_us.load(Relaxed));
-        for (disk, counts) in self.disks.iter().filter_map(|disk| Some((disk, disk.device.as_ref()?.read()?))) {
-            disk.gauges.lock().expect("a panic aborts").device.push(Instant::now(), counts);
+        for disk in &self.disks {
+            let counts = disk.device.as_ref().and_then(Device::read);
+            let mut gauges = disk.gauges.lock().expect("a panic aborts");
+            gauges.waits.push(Instant::now(), (disk.waits.load(Relaxed), disk.waited_us.load(Relaxed)));
+            counts.into_iter().for_each(|counts| gauges.device.push(Instant::now(), counts));
         }
     }
 

@@ -229,6 +229,11 @@ pub struct FolderFigures {
     pub size_bytes: u64,
     /// What its logs grow by, before retention.
     pub bytes_in_per_second: f64,
+    /// How many direct writes and forced syncs were under way, on average, and how long each took.
+    #[serde(default)]
+    pub waiting_writes: f64,
+    #[serde(default)]
+    pub write_wait_us: u64,
     /// `None` on a filesystem that names no block device, such as tmpfs, overlayfs or NFS.
     pub device: Option<DeviceFigures>,
 }

@@ -228,6 +228,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
+        self.shard.observer().on_hang_up(self.peer, runtime::now().wall_ms);
         self.vitals.report(self.shard, &self.socket, runtime::now().monotonic_ms);
         self.abandon_produces();
     }

@@ -18,11 +18,31 @@ import pytest
 
 from client import Client
 from cluster import kafka_home, ringway_binary
-from harness import Broker
+from harness import Broker, produce_fields
 
 CLONE_NEWNET = 0x40000000
 PATIENCE_S = 90
 LOAD_MAX_S = 200
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+def produce(clinic, client, topic, batch, partitions=(0,), acks=-1, **pace):
+    fields = produce_fields(topic, [(index, batch) for index in partitions])
+    return clinic.replay(client, "Produce", 9, **pace, **{**fields, "acks": acks})
+
+
+def far_broker(clinic, settings):
+    clinic.move_far_away(80)
+    broker = clinic.prepare(settings)
+    broker.settings["listeners"] = f"PLAINTEXT://:{broker.port}"
+    broker.settings["advertised.listeners"] = f"PLAINTEXT://{broker.address}"
+    broker.start()
+    return broker
 
 
 def run_doctor(address, *arguments):
@@ -147,6 +167,29 @@ class Clinic(contextlib.ExitStack):
         command = [sys.executable, Path(__file__).with_name("delay_line.py"), str(round_trip_ms)]
         line = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.enter_context(line).stdout.readline() == b"ready\n"
+
+    def limit_writes(self, broker, bytes_per_second):
+        """Puts the broker in a control group that may write only so fast. Gives what lifts that."""
+        device, groups = broker.folder.stat().st_dev, Path("/sys/fs/cgroup")
+        disk, is_old = f"{os.major(device)}:{os.minor(device)}", (groups / "blkio").is_dir()
+        group = (groups / "blkio" if is_old else groups) / broker.folder.name
+
+        def limit(rate):
+            if is_old:
+                (group / "blkio.throttle.write_bps_device").write_text(f"{disk} {rate or 0}")
+            else:
+                (group / "io.max").write_text(f"{disk} wbps={rate or 'max'}")
+
+        try:
+            group.mkdir()
+            self.callback(group.rmdir)
+            limit(bytes_per_second)
+        except OSError as error:
+            pytest.skip(f"no control group can limit this disk: {error}")
+        self.callback(broker.kill)
+        self.callback(limit, None)
+        (group / "cgroup.procs").write_text(str(broker.pid))
+        return lambda: limit(None)
 
     def start_on_small_disk(self, size_mib, settings):
         """A broker whose working folder is a tmpfs, in a mount namespace of its own."""

@@ -1,7 +1,7 @@
 """Provokes each finding on a running broker, follows its advice, and sees it go.
 
 The scenarios mostly wait for the broker's windows of a few seconds, so several run at once.
-`disk-saturated` is not here: it is tested on figures, in src/doctor/tests.
+Those in which the kernel holds a broker back are in `shortages`.
 """
 
 import json
@@ -13,14 +13,19 @@ from concurrent.futures import Future
 import confluent_kafka
 import pytest
 
+import shortages  # noqa: F401 (it adds its scenarios)
 from client import eventually
 from clinic import (
+    SCENARIOS,
     Clinic,
     command_of,
+    far_broker,
     findings,
+    produce,
     restart_as_advised,
     run_advice,
     run_doctor,
+    scenario,
     sees,
     sees_go,
     settings_of,
@@ -39,28 +44,17 @@ from groups import (
     protocols,
     subscription,
 )
-from harness import KIB, create_wide_topic, fetch_fields, produce_fields
+from harness import KIB, create_wide_topic, fetch_fields
 from records import build_batch
 from three_nodes import Trio
 
-AT_ONCE = 6
+AT_ONCE = 7
 GROUPS = {
     "offsets.topic.replication.factor": 1,
     "offsets.topic.num.partitions": 2,
     "group.initial.rebalance.delay.ms": 0,
     "group.min.session.timeout.ms": 100,
 }
-SCENARIOS = []
-
-
-def scenario(function):
-    SCENARIOS.append(function)
-    return function
-
-
-def produce(clinic, client, topic, batch, partitions=(0,), acks=-1, **pace):
-    fields = produce_fields(topic, [(index, batch) for index in partitions])
-    return clinic.replay(client, "Produce", 9, **pace, **{**fields, "acks": acks})
 
 
 def saturate(clinic, client, topic):
@@ -117,15 +111,6 @@ def small_batches_names_the_client(clinic):
     stop()
     produce(clinic, client, topic, build_batch([b"x"] * 500), pause_s=0.05)
     sees_go(broker.address, "small-batches")
-
-
-def far_broker(clinic, settings):
-    clinic.move_far_away(80)
-    broker = clinic.prepare(settings)
-    broker.settings["listeners"] = f"PLAINTEXT://:{broker.port}"
-    broker.settings["advertised.listeners"] = f"PLAINTEXT://{broker.address}"
-    broker.start()
-    return broker
 
 
 @scenario
@@ -328,13 +313,32 @@ def consumer_evicted_for_not_polling(clinic):
 
     consumer = consume({"max.poll.interval.ms": 3000})
     eventually(lambda: ": left" in broker.output())
-    stop = clinic.repeat(lambda: consumer.poll(0.1))
     words = '"slow"', "max.poll.interval.ms, which is 3 s"
+    sees(broker.address, "consumer-evicted", *words)
+    stop = clinic.repeat(lambda: consumer.poll(0.1))
+    eventually(consumer.assignment)
     finding = sees(broker.address, "consumer-evicted", *words)
     stop()
     consumer.close()
     clinic.callback(consume(settings_of(finding)).close)
     sees_go(broker.address, "consumer-evicted", "max.poll.interval.ms")
+
+
+@scenario
+def a_consumer_that_closes_was_not_evicted(clinic):
+    broker = clinic.start(GROUPS)
+    topic, group = broker.connect().create_topic(), new_group(broker.connect())
+    times = {"session.timeout.ms": 4000, "max.poll.interval.ms": 4000, "heartbeat.interval.ms": 100}
+    consumer = confluent_kafka.Consumer(
+        {"bootstrap.servers": broker.address, "group.id": group, **times}
+    )
+    consumer.subscribe([topic.name])
+    eventually(lambda: (consumer.poll(0.1), consumer.assignment())[1])
+    for _ in range(25):
+        consumer.poll(0.1)
+    consumer.close()
+    time.sleep(2.5)
+    assert findings(broker.address) == []
 
 
 @scenario

@@ -74,6 +74,13 @@ def test_a_key_without_effect_is_stored_with_a_warning_and_its_value_is_never_sh
     assert "hunter2" not in f"{describe(client, NODE)} {broker.output()}"
 
 
+def test_cordoning_a_folder_says_that_it_has_no_effect(start):
+    broker = start({"cordoned.log.dirs": "*"})
+    assert any("cordoned.log.dirs" in line for line in broker.complaints())
+    message = change(broker.connect(), BROKER, "cordoned.log.dirs", "*").error_message
+    assert "not acted on" in message
+
+
 def test_the_cleaner_follows_its_settings(start):
     broker = start({"log.cleaner.threads": 0, "log.cleaner.backoff.ms": 3_600_000})
     client = broker.connect()

@@ -314,6 +314,27 @@ def test_a_node_that_waits_for_its_cluster_is_healthy_and_not_ready():
         eventually(lambda: sum(Scrape(node)(brokers) for node in cluster.nodes) == 1)
 
 
+def test_a_node_is_not_ready_while_it_is_fenced():
+    settings = {**ANY_PORT, "ringway.shards": 1, "broker.session.timeout.ms": 1000}
+    with contextlib.closing(Cluster("ringway", 2, settings)) as cluster:
+        first, second = cluster.nodes
+        voters = f"controller.quorum.voters=1@127.0.0.1:{first.controller_port}\n"
+        broker_only = f"process.roles=broker\nlisteners=PLAINTEXT://{second.address}\n"
+        for node, lines in [(first, voters), (second, voters + broker_only)]:
+            node.config.write_text(node.config.read_text() + lines)
+            node.launch()
+        eventually(lambda: get(second, "/ready").status == 200)
+        second.pause()
+        until(first, f"{CONTROLLER}fencedbrokercount", 1)
+        # The news waits in its socket, and with the controller paused, nobody can lift the fence.
+        first.pause()
+        second.resume()
+        eventually(lambda: get(second, "/ready").text == "fenced by the controller\n")
+        assert get(second, "/health").status == 200
+        first.resume()
+        eventually(lambda: get(second, "/ready").status == 200)
+
+
 def test_a_port_that_was_asked_for_must_be_free_and_the_default_need_not_be(prepare, start):
     port = free_port()
     broker = prepare({"ringway.http.listener": f"127.0.0.1:{port}"})

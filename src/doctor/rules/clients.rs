@@ -18,6 +18,8 @@ const COSTLY_CORES: (f64, f64) = (0.15, 0.5);
 const ASKS_MIN: u64 = 4;
 const ASKING_MIN_MS: i64 = 1000;
 const LATELY_MS: i64 = 15_000;
+/// Asking this often for a missing topic counts, however short the time.
+const ASKS_BURST: u64 = 10;
 
 pub fn small_batches(chart: &Chart) -> impl Iterator<Item = Finding> {
     let (shards, clients) = (&chart.figures.shards, &chart.clients);
@@ -67,7 +69,7 @@ pub fn missing_topics(case: Case<'_>) -> Vec<Finding> {
     }
     let mut findings = Vec::new();
     for (topic, (chart, Missing { similar, .. }, askers)) in by_topic {
-        let askers = askers.iter().filter(|(_, asks)| keeps_asking(asks));
+        let askers = askers.iter().filter(|(_, asks)| keeps_asking(asks) || asks.count >= ASKS_BURST);
         let askers: Vec<_> = askers.map(|(client, asks)| format!("client {client} ({})", how_often(asks))).collect();
         if askers.is_empty() {
             continue;

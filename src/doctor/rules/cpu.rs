@@ -9,6 +9,8 @@ use crate::metrics::figures::{Phase, ShardFigures};
 const SATURATED_IDLE_SHARE: f64 = 0.3;
 /// Shards that are idle this much could take work from a saturated one.
 const SPARE_IDLE_SHARE: f64 = 0.5;
+/// Shards whose idle shares are closer than this are evenly loaded.
+const UNEVEN_IDLE_SHARE: f64 = 0.2;
 /// Saturation is sustained if it held in all but one of this many seconds, the last ones.
 const SUSTAINED_SECONDS: usize = 5;
 /// A partition is named if it brings this share of its shard's work.
@@ -18,13 +20,15 @@ pub fn saturation(case: Case<'_>, chart: &Chart) -> Option<Finding> {
     let shards = serving(chart);
     let (hot, others): (Vec<_>, Vec<_>) = (0..shards.len()).partition(|index| is_saturated(&shards[*index..=*index]));
     let others_idle = mean(others.iter().map(|index| recent_idle(&shards[*index])));
-    if !hot.is_empty() && hot.len() <= others.len() && others_idle >= SPARE_IDLE_SHARE {
-        let idle = |index: &usize| recent_idle(&shards[*index]);
-        let hottest = hot.into_iter().min_by(|one, other| idle(one).total_cmp(&idle(other)))?;
-        return Some(hot_shard(case, chart, hottest, others_idle));
+    let is_minority = hot.len() <= others.len() && others_idle >= SPARE_IDLE_SHARE;
+    let is_waiting_for_disk = |shards| is_starved(shards) && disk::saturation(chart).next().is_some();
+    if is_saturated(shards) && (hot.is_empty() || !is_minority) {
+        return (!is_waiting_for_disk(shards)).then(|| cpu_saturated(chart));
     }
-    let is_waiting_for_disk = is_starved(shards) && disk::saturation(chart).next().is_some();
-    (is_saturated(shards) && !is_waiting_for_disk).then(|| cpu_saturated(chart))
+    let idle = |index: &usize| recent_idle(&shards[*index]);
+    let hottest = hot.into_iter().min_by(|one, other| idle(one).total_cmp(&idle(other)))?;
+    let is_hot = others_idle - idle(&hottest) >= UNEVEN_IDLE_SHARE && !is_waiting_for_disk(&shards[hottest..=hottest]);
+    is_hot.then(|| hot_shard(case, chart, hottest, others_idle))
 }
 
 pub fn is_node_saturated(chart: &Chart) -> bool {

@@ -10,6 +10,11 @@ const SATURATED_UTILISATION: f64 = 0.9;
 /// A device that serves I/Os in parallel always has one in flight long before it is at its limit.
 const SATURATED_QUEUE_DEPTH: f64 = 2.0;
 const SATURATED_PAUSED_SHARE: f64 = 0.25;
+/// Writes are held back if one is nearly always under way, and each takes far longer than a disk with room needs.
+const SATURATED_WAITING_WRITES: f64 = 0.9;
+const SATURATED_WAIT_US: u64 = 50_000;
+/// A write's time includes about this many waits for its shard.
+const SHARD_TURNS: u64 = 4;
 const SUSTAINED_MS: u64 = 4000;
 /// Another program's I/O is no finding unless this node moves this much, and this share of the device's bytes.
 const OWN_BYTES_PER_SECOND: f64 = 1e6;
@@ -47,7 +52,10 @@ fn strain(chart: &Chart, folder: &FolderFigures) -> Option<String> {
     let is_pausing = figures.paused_share >= SATURATED_PAUSED_SHARE
         && own_in >= OWN_BYTES_PER_SECOND
         && figures.folders.iter().all(|other| other.bytes_in_per_second <= own_in);
-    if !is_busy && !is_pausing {
+    let delay_us = figures.shards.iter().map(|shard| shard.delay_us).max().unwrap_or(0);
+    let is_slow = folder.waiting_writes >= SATURATED_WAITING_WRITES
+        && folder.write_wait_us.saturating_sub(delay_us.saturating_mul(SHARD_TURNS)) >= SATURATED_WAIT_US;
+    if !is_busy && !is_pausing && !is_slow {
         return None;
     }
     let mut evidence = format!("{} takes {}/s.", folder.path, size(own_in));
@@ -64,6 +72,13 @@ fn strain(chart: &Chart, folder: &FolderFigures) -> Option<String> {
     }
     if is_pausing {
         evidence += &format!(" Produces waited for dirty pages {} of the time.", percent(figures.paused_share));
+    }
+    if is_slow {
+        let (each, waiting) = (time(folder.write_wait_us as f64 / 1000.0), folder.waiting_writes);
+        evidence += &format!(" Its writes took {each} each, with {waiting:.1} under way on average.");
+        if folder.device.as_ref().is_some_and(|device| device.utilisation < SATURATED_UTILISATION) {
+            evidence += " The device has time left, so look for a limit on the node's control group, such as io.max.";
+        }
     }
     Some(evidence)
 }

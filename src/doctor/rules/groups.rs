@@ -60,8 +60,8 @@ fn explain(eviction: &Eviction) -> (String, Advice) {
         Lapse::Overdue => format!("it did not take part in a rebalance within {limit}."),
         Lapse::Resigned => format!("it left, saying that it had not been polled within {limit}."),
         Lapse::Unexplained => format!(
-            "it left without a reason and came back on the same connection. Clients do that when they are not \
-             polled within {limit}."
+            "it left without a reason, and did not hang up as a consumer that closes does. Clients do that when they \
+             are not polled within {limit}."
         ),
     };
     let wanted_ms = (2 * i64::from(eviction.poll_interval_ms)).max(POLL_INTERVAL_MS);

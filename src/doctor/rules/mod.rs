@@ -55,7 +55,10 @@ pub fn diagnose(case: Case<'_>) -> Vec<Finding> {
         findings.extend(groups::slow_heartbeats(chart).take(ALIKE_MAX));
         findings.extend(groups::idle_members(case, chart).take(ALIKE_MAX));
     }
-    findings.extend(case.unreached.iter().map(|unreached| clients::unreached(case, unreached)));
+    // A node that accepts connections and has fallen out of sync is stalled, which `under-replicated` says.
+    let has_gap = |node| case.charts.iter().flat_map(|chart| &chart.gaps).any(|gap| gap.node == node);
+    let misplaced = case.unreached.iter().filter(|it| !(it.is_silent && it.found_at.is_none() && has_gap(it.node)));
+    findings.extend(misplaced.map(|unreached| clients::unreached(case, unreached)));
     findings.extend(clients::missing_topics(case).into_iter().take(ALIKE_MAX));
     findings.extend(replication::gaps(case));
     findings.extend(settings::flushing_topics(case));

@@ -45,6 +45,8 @@ fn a_topic_is_missing_only_for_a_client_that_keeps_asking() {
     };
     assert_healthy(&asking("orders", 2));
     assert_finds(&[asking("orders", 5)], Id::MissingTopic, &["5 times in 2 s", "--create --topic orders"]);
+    let burst = observed(|observer, client| (0..10).for_each(|_| observer.on_missing_topic(at(0), client, "orders")));
+    assert_finds(&[burst], Id::MissingTopic, &["10 times"]);
     assert_finds(&[asking("$(x)", 5)], Id::MissingTopic, &["no topic can have that name", "--list"]);
 }
 
@@ -101,12 +103,12 @@ fn a_buffer_is_blamed_only_if_it_holds_back_a_long_path_and_cannot_grow() {
 }
 
 #[test]
-fn a_member_that_leaves_was_evicted_only_if_it_says_so_or_comes_back_on_its_connection() {
-    let leaving = |lapse, rejoins_from_port| {
+fn a_member_that_leaves_was_evicted_only_if_it_says_so_or_keeps_its_connection() {
+    let leaving = |lapse, afterwards: fn(&mut Observer)| {
         observed(|observer, _| {
             let [group, member, client_id, host] = ["billing", "m-1", "shop", "10.0.0.7"].map(String::from);
             observer.on_leave((HOST, 1).into(), &group, &member);
-            observer.on_join((HOST, rejoins_from_port).into(), &group);
+            afterwards(observer);
             let wall_ms = at(0).wall_ms;
             observer.on_eviction(Eviction {
                 group,
@@ -119,8 +121,26 @@ fn a_member_that_leaves_was_evicted_only_if_it_says_so_or_comes_back_on_its_conn
             });
         })
     };
-    assert_healthy(&leaving(Lapse::Unexplained, 2));
-    for chart in [leaving(Lapse::Unexplained, 1), leaving(Lapse::Resigned, 2)] {
+    fn close_after(observer: &mut Observer, ms: u64) {
+        observer.on_hang_up((HOST, 1).into(), at(ms).wall_ms);
+    }
+    fn rejoin(observer: &mut Observer) {
+        observer.on_join((HOST, 1).into(), "billing");
+    }
+    assert_healthy(&leaving(Lapse::Unexplained, |observer| close_after(observer, 50)));
+    assert_healthy(&leaving(Lapse::Unexplained, |successor_on_the_same_port| {
+        close_after(successor_on_the_same_port, 50);
+        rejoin(successor_on_the_same_port);
+    }));
+    for chart in [
+        leaving(Lapse::Unexplained, |_| {}),
+        leaving(Lapse::Unexplained, |observer| close_after(observer, 3000)),
+        leaving(Lapse::Unexplained, |observer| {
+            rejoin(observer);
+            close_after(observer, 50);
+        }),
+        leaving(Lapse::Resigned, |observer| close_after(observer, 50)),
+    ] {
         assert_finds(&[chart], Id::ConsumerEvicted, &["m-1", "5 s ago", "max.poll.interval.ms=600000"]);
     }
 }

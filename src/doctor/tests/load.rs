@@ -40,10 +40,36 @@ fn a_hot_shard_needs_partitions_or_else_better_keys() {
 }
 
 #[test]
+fn a_saturated_shard_is_named_whenever_the_others_have_clearly_more_time() {
+    let with = |idle_shares: [f64; 4]| {
+        let mut chart = healthy(1);
+        chart.figures.shards = idle_shares.map(shard).into();
+        chart
+    };
+    assert_finds(&[with([0.45, 0.0, 0.45, 0.45])], Id::HotShard, &["Shard 1"]);
+    assert_finds(&[with([0.2, 0.2, 0.1, 1.0])], Id::HotShard, &["Shard 2"]);
+    assert_finds(&[with([0.0, 0.0, 0.0, 0.6])], Id::CpuSaturated, &["4 shards"]);
+    assert_healthy(&with([0.28, 0.35, 0.35, 0.35]));
+}
+
+#[test]
+fn long_waits_for_writes_show_a_saturated_disk_unless_the_shards_are_what_is_late() {
+    let mut chart = healthy(1);
+    (chart.figures.folders[0].waiting_writes, chart.figures.folders[0].write_wait_us) = (1.0, 2000);
+    assert_healthy(&chart);
+    chart.figures.folders[0].write_wait_us = 200_000;
+    assert_finds(&[chart.clone()], Id::DiskSaturated, &["200 ms each"]);
+    chart.figures.shards[0].delay_us = 100_000;
+    assert_healthy(&chart);
+}
+
+#[test]
 fn shards_that_wait_for_a_saturated_disk_are_not_short_of_cpu() {
     let mut chart = healthy(1);
     saturate_disk(&mut chart);
     chart.figures.shards.fill(ShardFigures { cpu_share: 0.2, ..shard(0.1) });
+    assert_eq!(findings(&[chart.clone()]).len(), 1);
+    chart.figures.shards[1..].fill(shard(0.9));
     assert_eq!(findings(&[chart.clone()]).len(), 1);
     assert_finds(&[chart], Id::DiskSaturated, &["sda", "99%", "more threads will not help", "log.dirs=/data,"]);
 }

@@ -60,7 +60,7 @@ impl Log {
         let unnamed = (self.state.borrow().named_base < Some(base_offset)).then(|| self.dir.now());
         let work = move || file.sync().and_then(|()| unnamed.map_or(Ok(()), |dir| with_descriptors(|| dir.sync())));
         let began_us = runtime::monotonic_us();
-        self.keep_up("syncing", work).await?;
+        self.dir.disk().wait_for(self.keep_up("syncing", work)).await?;
         metrics::count_flush(runtime::monotonic_us() - began_us, Some(self.dir.id.topic));
         self.state.borrow_mut().named_base = Some(base_offset);
         self.advance_recovery_point(end_offset);

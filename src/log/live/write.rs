@@ -112,7 +112,7 @@ impl Log {
                 let mut slices: SmallVec<[_; 32]> = run.slices(&state.queue).map(IoSlice::new).collect();
                 file::write_all_at(&*file, &mut slices, position)
             }
-            IoMode::Direct => Box::pin(self.write_direct(run, position)).await,
+            IoMode::Direct => Box::pin(self.dir.disk().wait_for(self.write_direct(run, position))).await,
         };
         written.map_err(|error| self.fail(&error, "writing to"))?;
         self.storage.note_written(self.dir.disk(), run.size_bytes as u64);
