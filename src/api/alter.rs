@@ -41,7 +41,7 @@ pub async fn submit<'a>(
                     edit.and_then(|edit| loggers::alter(context, name, edit, validate_only)).map(|()| None);
             }
             RESOURCE_BROKER => {
-                let checked = edit.and_then(|edit| broker_edit(context, name, edit));
+                let checked = async { broker_edit(context, name, edit?).await }.await;
                 results[&resource] = Ok(checked.as_ref().ok().and_then(|(_, caveats)| caveats.clone()));
                 brokers.push((resource, checked.map(|(edit, _)| edit)));
             }
@@ -100,7 +100,11 @@ fn topic_edit((kind, name): Resource<'_>, edit: ConfigEdit) -> Result<TopicEdit,
 /// Checks an edit against this node's own settings, and gives the caveats of the keys that it changes.
 ///
 /// The empty name stands for the defaults of every broker.
-fn broker_edit(context: &Context, name: &str, edit: ConfigEdit) -> Result<(BrokerEdit, Option<StrBytes>), ApiError> {
+async fn broker_edit(
+    context: &Context,
+    name: &str,
+    edit: ConfigEdit,
+) -> Result<(BrokerEdit, Option<StrBytes>), ApiError> {
     let broker = (!name.is_empty()).then(|| admin::check_own_id(context, name)).transpose()?;
     let (edit, view, none) = (BrokerEdit { broker, edit }, context.shard.view(), Overrides::new());
     let (stored, after) = (|scope| view.image.broker_overrides(scope).unwrap_or(&none), edit.result(&view.image)?);
@@ -114,5 +118,19 @@ fn broker_edit(context: &Context, name: &str, edit: ConfigEdit) -> Result<(Broke
     let removed = before.keys().filter(|key| !after.contains_key(*key));
     let changed = after.keys().filter(|key| before.get(*key) != after.get(*key)).chain(removed);
     let caveats: Vec<_> = changed.filter_map(|key| dynamic_caveat(key)).take(CAVEATS_MAX).collect();
+
+    // A value that is set again counts too, since that is how a changed file is announced.
+    let next = view.config().with_dynamic(cluster, node);
+    let is_touched = |listener: &&String| {
+        let prefix = format!("listener.name.{}.ssl.", listener.to_ascii_lowercase());
+        match &edit.edit {
+            ConfigEdit::Change(changes) => changes.iter().any(|(key, _)| key.starts_with(&prefix)),
+            ConfigEdit::Replace(_) => after.keys().chain(before.keys()).any(|key| key.starts_with(&prefix)),
+        }
+    };
+    let touched: Vec<_> = next.tls.keys().filter(is_touched).cloned().collect();
+    if !touched.is_empty() {
+        crate::transport::listeners::check(next, touched).await.map_err(invalid_request)?;
+    }
     Ok((edit, (!caveats.is_empty()).then(|| caveats.join("; ").into())))
 }

@@ -1,4 +1,4 @@
-//! Tells the operator of each dynamic setting that reaches this node, and has the log follow its level.
+//! Tells the operator of each dynamic setting that reaches this node, and has the log and TLS follow them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use tracing::{info, warn};
 use crate::config::{BrokerConfig, dynamic_caveat};
 use crate::logging::{self, Level};
 use crate::metadata::Image;
+use crate::transport::listeners;
 
 pub struct Changes {
     /// What was last reported.
@@ -25,10 +26,16 @@ impl Changes {
             .iter()
             .for_each(|(name, value)| info!("dynamic setting {} = {}", name.escape_debug(), value.escape_debug()));
         config.ignored.iter().for_each(|reason| warn!("a dynamic setting is ignored on this node: {reason}"));
+        listeners::begin(&config);
         Self { known: config }
     }
 
     pub fn follow(&mut self, image: &Image) {
+        self.follow_settings(image);
+        listeners::follow(&self.known);
+    }
+
+    fn follow_settings(&mut self, image: &Image) {
         let Some(config) = image.config().filter(|config| !Arc::ptr_eq(config, &self.known)) else { return };
         let level = Level::configured(&config.settings);
         if level != Level::configured(&self.known.settings) {

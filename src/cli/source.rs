@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use crate::config::{Loaded, Origin, Problem, Problems, Sources};
+use crate::transport::listeners;
 
 /// The exit status of a command whose settings are refused.
 pub const EXIT_BAD_SETTINGS: u8 = 2;
@@ -29,20 +30,22 @@ pub struct SourceArgs {
 }
 
 impl SourceArgs {
-    /// Reads the file and the environment, and checks the settings that result.
+    /// Reads the file and the environment, checks the settings that result, and opens their key stores.
     pub fn load(&self) -> Result<Loaded, Problems> {
         let mut environment: Vec<_> = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
             .collect();
         environment.sort();
-        Sources {
+        let loaded = Sources {
             profile: self.profile.clone(),
             file: self.config.as_deref().map(read_file).transpose()?,
             environment,
             overrides: self.overrides.clone(),
             host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         }
-        .load()
+        .load()?;
+        listeners::install(&loaded.config)?;
+        Ok(loaded)
     }
 }
 

@@ -10,7 +10,7 @@ use indexmap::IndexSet;
 
 use super::{
     ClusterConfig, GroupConfig, HttpListener, Problem, Problems, ReplicationConfig, SecurityProtocol, Settings,
-    Sources, TopicConfig, TransactionConfig, groups, listeners, rules, topic,
+    Sources, TlsConfig, TopicConfig, TransactionConfig, groups, listeners, rules, topic,
 };
 use crate::types::NodeId;
 
@@ -62,6 +62,10 @@ pub struct BrokerConfig {
     pub rack: Option<String>,
     /// On a broker, at least one is for clients.
     pub listeners: Vec<Listener>,
+    /// The protocol of `cluster.listener_name`, which a node that is only a broker dials but does not bind.
+    pub controller_protocol: SecurityProtocol,
+    /// By name, for each listener with TLS that this node binds or dials.
+    pub tls: BTreeMap<String, TlsConfig>,
     /// `ringway.http.listener`.
     pub http_listener: Option<HttpListener>,
     /// Never empty.
@@ -148,6 +152,7 @@ impl BrokerConfig {
         rules::check(&settings, problems);
         groups::check(&settings, problems);
         let listeners = listeners::resolve(&settings, host_name, problems);
+        let security = listeners.as_ref().and_then(|listeners| listeners::secure(&settings, listeners, problems));
         let log_dirs = problems.keep(log_dirs(&settings));
         let metadata_log_dir = settings.non_empty("metadata.log.dir");
         let metadata_log_dir =
@@ -161,6 +166,7 @@ impl BrokerConfig {
         }
 
         let (log_dirs, listeners) = (log_dirs?, listeners?);
+        let (controller_protocol, tls) = security?;
         let thread_keys = ["num.network.threads", "num.io.threads"];
         let threads: usize = thread_keys.iter().map(|name| settings.get::<usize>(name)).sum();
         let buffer_bytes = |name| usize::try_from(settings.get::<i64>(name)).ok().filter(|&size| size > 0);
@@ -172,6 +178,8 @@ impl BrokerConfig {
             cluster: cluster?,
             replication: ReplicationConfig::build(&settings, &listeners),
             listeners,
+            controller_protocol,
+            tls,
             http_listener: http_listener?,
             metadata_log_dir: metadata_log_dir.unwrap_or_else(|| log_dirs[0].clone()),
             log_dirs,

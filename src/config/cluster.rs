@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::listeners::parse_address;
+use super::listeners::{inter_broker_name, parse_address};
 use super::{Listener, Problem, Settings};
 use crate::types::NodeId;
 
@@ -60,7 +60,7 @@ pub struct ClusterConfig {
 /// How this node copies partitions from their leaders. A field is named after its key, less `replica.`.
 #[derive(Clone, Debug)]
 pub struct ReplicationConfig {
-    /// `inter.broker.listener.name`, in upper case. Unset, it is `PLAINTEXT`, or else the first listener for clients.
+    /// The listener that other brokers use, in upper case.
     pub listener: String,
     /// `num.replica.fetchers`.
     pub fetchers: usize,
@@ -119,12 +119,8 @@ impl ReplicationConfig {
     }
 
     pub(super) fn build(settings: &Settings, listeners: &[Listener]) -> Self {
-        let for_clients =
-            || listeners.iter().filter(|listener| !listener.is_controller).map(|listener| &*listener.name);
-        let usual = for_clients().find(|name| *name == "PLAINTEXT").or(for_clients().next());
-        let listener = settings.non_empty("inter.broker.listener.name").or(usual).unwrap_or_default();
         Self {
-            listener: listener.to_ascii_uppercase(),
+            listener: inter_broker_name(settings, listeners),
             fetchers: settings.get("num.replica.fetchers"),
             fetcher_shards: settings.get("ringway.fetcher.shards"),
             fetch_max_bytes: settings.get("replica.fetch.max.bytes"),

@@ -1,15 +1,19 @@
 //! Turns the listener keys into the addresses to bind and to advertise.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::cluster::{BOOTSTRAP_SERVERS, VOTERS, has_role};
-use super::{Listener, Problem, Problems, Settings};
+use super::table::{self, Scope};
+use super::{Listener, Problem, Problems, Settings, TlsConfig};
 
 const LISTENERS: &str = "listeners";
 const ADVERTISED: &str = "advertised.listeners";
 const PROTOCOL_MAP: &str = "listener.security.protocol.map";
 const CONTROLLER_NAMES: &str = "controller.listener.names";
 const INTER_BROKER_NAME: &str = "inter.broker.listener.name";
+const INTER_BROKER_PROTOCOL: &str = "security.inter.broker.protocol";
+const PRINCIPAL_BUILDER: &str = "principal.builder.class";
 const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
 
 /// What wraps the requests of a listener, or of a client.
@@ -116,6 +120,53 @@ pub(super) fn resolve(settings: &Settings, host_name: &str, problems: &mut Probl
     Some(listeners)
 }
 
+/// The listener that other brokers use. With neither of its keys, it is `PLAINTEXT`, or else the first for clients.
+pub(super) fn inter_broker_name(settings: &Settings, listeners: &[Listener]) -> String {
+    let for_clients = || listeners.iter().filter(|listener| !listener.is_controller).map(|listener| &*listener.name);
+    let usual = for_clients().find(|name| *name == "PLAINTEXT").or(for_clients().next());
+    let by_protocol = settings.text(INTER_BROKER_PROTOCOL).filter(|_| settings.is_set(INTER_BROKER_PROTOCOL));
+    settings.non_empty(INTER_BROKER_NAME).or(by_protocol).or(usual).unwrap_or_default().to_ascii_uppercase()
+}
+
+/// The protocol with which controllers are dialled, and the TLS settings of each listener that is bound or dialled.
+pub(super) fn secure(
+    settings: &Settings,
+    listeners: &[Listener],
+    problems: &mut Problems,
+) -> Option<(SecurityProtocol, BTreeMap<String, TlsConfig>)> {
+    let controller = settings.list(CONTROLLER_NAMES).next().unwrap_or_default().to_ascii_uppercase();
+    let mut used: BTreeMap<_, _> = listeners.iter().map(|it| (it.name.clone(), (it.protocol, true))).collect();
+    if !used.contains_key(&controller) && !has_role(settings, "controller") {
+        let protocol = match protocol_of(settings, &protocols(settings).ok()?, &controller, true) {
+            Err(_) if listeners.iter().all(|it| it.protocol == SecurityProtocol::Plaintext) => Default::default(),
+            found => problems.keep(found)?,
+        };
+        used.insert(controller.clone(), (protocol, false));
+    }
+    let (inter_broker, mut tls) = (inter_broker_name(settings, listeners), BTreeMap::new());
+    for (name, &(protocol, is_bound)) in &used {
+        problems.keep(check_principal_builder(settings, name))?;
+        if protocol.has_tls() {
+            let is_dialed = *name == controller || *name == inter_broker;
+            let config = TlsConfig::for_listener(settings, (name, protocol), is_bound, is_dialed);
+            tls.insert(name.clone(), problems.keep(config)?);
+        }
+    }
+    Some((used.get(&controller).map(|(protocol, _)| *protocol).unwrap_or_default(), tls))
+}
+
+fn check_principal_builder(settings: &Settings, listener: &str) -> Result<(), Problem> {
+    let key = settings.listener_key(listener, None, PRINCIPAL_BUILDER);
+    if settings
+        .non_empty(&key)
+        .is_none_or(|class| Some(class) == table::known(Scope::Broker, PRINCIPAL_BUILDER).default)
+    {
+        return Ok(());
+    }
+    let problem = settings.problem(&key, "is a Java plug-in that Ringway cannot load");
+    Err(problem.hint("remove it, and name certificates with ssl.principal.mapping.rules"))
+}
+
 fn endpoints(settings: &Settings, key: &str) -> Result<Vec<Endpoint>, Problem> {
     let mut endpoints: Vec<Endpoint> = Vec::new();
     for item in settings.list(key) {
@@ -151,12 +202,15 @@ fn protocol_of(
     name: &str,
     is_controller: bool,
 ) -> Result<SecurityProtocol, Problem> {
+    // As on Apache, a controller is not taken to be in the clear beside listeners that are secured.
+    let is_secured = |item: &str| Endpoint::parse(item).is_some_and(|it| PROTOCOLS[1..].contains(&it.name.as_str()));
+    let may_assume = is_controller && !settings.is_set(PROTOCOL_MAP) && !settings.list(LISTENERS).any(is_secured);
     match protocols.iter().rfind(|(mapped, _)| mapped == name) {
         Some((_, protocol)) => Ok(*protocol),
-        None if is_controller && !settings.is_set(PROTOCOL_MAP) => Ok(SecurityProtocol::Plaintext),
+        None if may_assume => Ok(SecurityProtocol::Plaintext),
         None => {
-            let problem =
-                settings.problem(LISTENERS, &format!("names {name}, which has no protocol in {PROTOCOL_MAP}"));
+            let key = if is_controller { CONTROLLER_NAMES } else { LISTENERS };
+            let problem = settings.problem(key, &format!("names {name}, which has no protocol in {PROTOCOL_MAP}"));
             Err(problem.hint(format!("add {name}:PLAINTEXT to {PROTOCOL_MAP}")))
         }
     }
@@ -177,10 +231,21 @@ fn check_names(settings: &Settings, listeners: &[Listener], advertised: &[Endpoi
     if settings.is_set(CONTROLLER_NAMES) && settings.is_set(LISTENERS) && has_role(settings, "controller") {
         settings.list(CONTROLLER_NAMES).for_each(|name| require(CONTROLLER_NAMES, name));
     }
-    if let Some(name) = settings.non_empty(INTER_BROKER_NAME).filter(|_| has_role(settings, "broker")) {
-        require(INTER_BROKER_NAME, name);
+    let is_given =
+        |key: &&str| settings.is_set(key) && settings.non_empty(key).is_some() && has_role(settings, "broker");
+    let given: Vec<_> = [INTER_BROKER_NAME, INTER_BROKER_PROTOCOL].into_iter().filter(is_given).collect();
+    if let Some(&key) = given.first() {
+        let name = &inter_broker_name(settings, listeners);
+        require(key, name);
+        if given.len() > 1 {
+            let problem = settings.problem(INTER_BROKER_PROTOCOL, &format!("cannot be set beside {INTER_BROKER_NAME}"));
+            problems.errors.push(problem.hint("remove it: the named listener has a protocol of its own"));
+        } else if key == INTER_BROKER_PROTOCOL && find(name).is_some_and(|listener| listener.protocol.name() != name) {
+            let cause = format!("names a listener to which {PROTOCOL_MAP} gives another protocol");
+            problems.errors.push(settings.problem(key, &cause).suggest(INTER_BROKER_NAME, name));
+        }
         if find(name).is_some_and(|listener| listener.is_controller) {
-            let problem = settings.problem(INTER_BROKER_NAME, &format!("is also in {CONTROLLER_NAMES}"));
+            let problem = settings.problem(key, &format!("is also in {CONTROLLER_NAMES}"));
             problems.errors.push(problem.hint("name a listener for clients"));
         }
     }
@@ -239,6 +304,23 @@ mod tests {
     }
 
     #[test]
+    fn the_inter_broker_protocol_names_a_listener_but_not_beside_a_name() {
+        let mut pairs = vec![(LISTENERS, "PLAINTEXT://:1,SSL://:2"), (INTER_BROKER_PROTOCOL, "SSL")];
+        let config = BrokerConfig::from_pairs(&pairs).unwrap();
+        assert_eq!((config.replication.listener.as_str(), config.tls["SSL"].dials), ("SSL", true));
+        pairs.push((INTER_BROKER_NAME, "SSL"));
+        assert_eq!(BrokerConfig::from_pairs(&pairs).unwrap_err().errors[0].key, INTER_BROKER_PROTOCOL);
+    }
+
+    #[test]
+    fn a_broker_dials_controllers_by_a_listener_that_it_does_not_bind() {
+        let map = (PROTOCOL_MAP, "PLAINTEXT:PLAINTEXT,CONTROLLER:SSL");
+        let config = BrokerConfig::from_pairs(&[("process.roles", "broker"), (VOTERS, "9@a:1"), map]).unwrap();
+        let tls = &config.tls["CONTROLLER"];
+        assert_eq!((config.controller_protocol, tls.accepts, tls.dials), (SecurityProtocol::Ssl, false, true));
+    }
+
+    #[test]
     fn a_listener_that_cannot_work_is_refused_with_its_cause() {
         for (key, value, cause) in [
             (LISTENERS, "localhost:9092", "try: --set listeners=PLAINTEXT://localhost:9092"),
@@ -252,6 +334,10 @@ mod tests {
             (ADVERTISED, "PLAINTEXT://0.0.0.0:9092", "they can reach"),
             (ADVERTISED, "OUTSIDE://example.com:9092", "not in listeners"),
             (INTER_BROKER_NAME, "INSIDE", "not in listeners"),
+            (INTER_BROKER_PROTOCOL, "SSL", "not in listeners"),
+            (LISTENERS, "SSL://:9092,CONTROLLER://:9093", "CONTROLLER, which has no protocol"),
+            (PRINCIPAL_BUILDER, "com.example.Builder", "Java plug-in"),
+            ("listener.name.plaintext.principal.builder.class", "com.example.Builder", "Java plug-in"),
         ] {
             let report = BrokerConfig::from_pairs(&[(key, value)]).unwrap_err().to_string();
             assert!(report.contains(key) && report.contains(cause), "{report}");

@@ -284,7 +284,7 @@ mod tests {
     #[test]
     fn every_problem_is_reported_but_not_its_consequences() {
         let text =
-            "node.id=two\ncontroller.quorum.voters=2@a:1\nbroker.rack=\"a\"\nlisteners=SSL://:1\nnum.partition=1";
+            "node.id=two\ncontroller.quorum.voters=2@a:1\nbroker.rack=\"a\"\nlisteners=INSIDE://:1\nnum.partition=1";
         let problems = Sources { profile: Some("fast".to_owned()), ..with_file(text) }.load().unwrap_err();
         let keys: Vec<_> = problems.errors.iter().map(|error| error.key.as_str()).collect();
         assert_eq!(keys, ["", "node.id", "broker.rack", "listeners"]);

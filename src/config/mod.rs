@@ -25,6 +25,7 @@ mod rules;
 mod secret;
 mod settings;
 mod table;
+mod tls;
 mod topic;
 mod transactions;
 mod value;
@@ -40,6 +41,7 @@ pub use listeners::SecurityProtocol;
 pub use load::{Loaded, Sources};
 pub use secret::Secret;
 pub use settings::{Effective, Settings};
+pub use tls::{ClientAuth, KEYSTORE, Store, StoreKeys, TRUSTSTORE, TlsConfig};
 pub use topic::{
     CleanupPolicy, CompressionType, ThrottledReplicas, TimestampType, TopicConfig, topic_key_type,
     unsupported_topic_overrides,

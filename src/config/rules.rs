@@ -9,13 +9,8 @@ use super::value::canonical;
 use super::{Origin, Problem, Problems, Settings};
 
 /// Keys that restrict who may do what, unless they are empty or at their default.
-pub(super) const GUARDS: [&str; 5] = [
-    "authorizer.class.name",
-    "principal.builder.class",
-    "security.inter.broker.protocol",
-    "create.topic.policy.class.name",
-    "alter.config.policy.class.name",
-];
+pub(super) const GUARDS: [&str; 3] =
+    ["authorizer.class.name", "create.topic.policy.class.name", "alter.config.policy.class.name"];
 
 /// The replica counts of internal topics, which one node cannot meet at Apache's defaults.
 pub(super) const INTERNAL_REPLICA_COUNTS: [&str; 5] = [
@@ -150,7 +145,6 @@ mod tests {
     fn what_cannot_be_honoured_stops_the_start() {
         for (key, value) in [
             ("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer"),
-            ("security.inter.broker.protocol", "SSL"),
             ("create.topic.policy.class.name", "com.example.Policy"),
             ("process.roles", "broker"),
             (VOTERS, "1@a:9093,1@b:9093"),

@@ -23,6 +23,7 @@ const LISTENER_KEYS: [&str; 2] = ["max.connection.creation.rate", "max.connectio
 /// The words of the `support` column other than `acted`, each with the reason that a warning gives.
 pub(super) const MISSING_FEATURES: &[(&str, &str)] = &[
     ("security", "Ringway has no TLS, SASL or ACLs yet"),
+    ("tokens", "Ringway has no delegation tokens"),
     ("metrics", "Ringway has no metrics reporters yet"),
     ("share", "Ringway has no share groups or streams groups yet"),
     ("tiering", "Ringway has no tiered storage yet"),
@@ -90,8 +91,14 @@ impl Key {
 
     /// Why the key has no effect under `name`, which may have a listener's prefix.
     pub fn unsupported_as(&self, name: &str) -> Option<&'static str> {
-        let is_for_all = self.name != name && !LISTENER_KEYS.contains(&self.name);
+        let is_for_all = self.name != name && !LISTENER_KEYS.contains(&self.name) && !self.is_for_tls();
         self.unsupported.or(is_for_all.then_some("Ringway cannot set it for single listeners"))
+    }
+
+    /// Whether each listener reads the key for its TLS and its principals.
+    fn is_for_tls(&self) -> bool {
+        self.name.starts_with("ssl.") && !self.name.starts_with("ssl.allow.")
+            || ["principal.builder.class", "security.providers"].contains(&self.name)
     }
 
     pub fn is_secret(&self) -> bool {

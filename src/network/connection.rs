@@ -29,9 +29,10 @@ use crate::config::Listener;
 use crate::logging;
 use crate::metrics::{self, Kind, Meter, Phase, Unsent};
 use crate::protocol::RequestHead;
-use crate::runtime::{self, Socket, lanes};
+use crate::runtime::{self, lanes};
 use crate::security::Principal;
 use crate::shard::Shard;
+use crate::transport::Stream;
 
 /// The most produces of one connection that may wait for their writes or replicas.
 const PRODUCES_MAX: usize = 64;
@@ -39,7 +40,7 @@ const PRODUCES_MAX: usize = 64;
 pub struct Connection {
     shard: &'static Shard,
     network: &'static Network,
-    socket: Socket,
+    socket: Stream,
     peer: SocketAddr,
     listener: &'static Listener,
     principal: Principal,
@@ -60,9 +61,10 @@ pub struct Connection {
 impl Connection {
     pub fn new(
         shard: &'static Shard,
-        socket: Socket,
+        socket: Stream,
         peer: SocketAddr,
         listener: &'static Listener,
+        principal: Principal,
         activity: Rc<Activity>,
     ) -> Self {
         Self {
@@ -72,7 +74,7 @@ impl Connection {
             socket,
             peer,
             listener,
-            principal: Principal::anonymous(),
+            principal,
             activity,
             frames: Frames::default(),
             read_ahead: None,

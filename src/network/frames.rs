@@ -10,8 +10,9 @@ use bytes::{Buf, Bytes, BytesMut};
 
 use super::watchdog::Activity;
 use super::{Close, Network};
-use crate::runtime::{self, Alarm, Budget, Permit, Socket};
+use crate::runtime::{self, Alarm, Budget, Permit};
 use crate::shard::Node;
+use crate::transport::Stream;
 
 const SIZE_BYTES: usize = 4;
 /// A request larger than this gets a buffer of its own.
@@ -63,7 +64,7 @@ impl Frames {
     pub fn poll_next(
         &mut self,
         context: &mut Context<'_>,
-        socket: &mut Socket,
+        socket: &mut Stream,
         node: &Node,
         activity: &Activity,
     ) -> Poll<Result<Bytes, Close>> {
@@ -113,7 +114,7 @@ impl Frames {
     fn poll_more(
         &mut self,
         context: &mut Context<'_>,
-        socket: &mut Socket,
+        socket: &mut Stream,
         node: &Node,
         activity: &Activity,
         size_bytes: Option<usize>,
@@ -159,7 +160,7 @@ impl Frames {
 
 fn receive(
     context: &mut Context<'_>,
-    socket: &mut Socket,
+    socket: &mut Stream,
     buffer: &mut BytesMut,
     carried: &[u8],
     limit_bytes: usize,
@@ -167,7 +168,7 @@ fn receive(
 ) -> Poll<Result<(), Close>> {
     let read = ready!(socket.poll_append(context, buffer, carried, limit_bytes));
     activity.on_read();
-    Poll::Ready(if matches!(read, Ok(1..)) { Ok(()) } else { Err(Close::Left) })
+    Poll::Ready(if read? > 0 { Ok(()) } else { Err(Close::Left) })
 }
 
 fn check_size(size: [u8; SIZE_BYTES], node: &Node) -> Result<usize, Close> {

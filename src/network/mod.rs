@@ -5,6 +5,7 @@ mod census;
 mod connection;
 mod frames;
 mod limits;
+mod sealer;
 mod sender;
 mod throttle;
 mod vitals;
@@ -22,6 +23,7 @@ pub use census::Census;
 use self::watchdog::Activity;
 use crate::api::Refusal;
 use crate::runtime::{self, LogThrottle};
+use crate::transport::Failure;
 
 /// How long a stopping shard waits for the answers to produces that it has already read.
 const DRAIN_MAX: Duration = Duration::from_secs(5);
@@ -68,8 +70,10 @@ enum Close {
     Left,
     #[error("its request declares a negative size, {0}; is it speaking Kafka's protocol?")]
     NegativeSize(i32),
-    #[error("it began a TLS handshake on a PLAINTEXT listener; set the client's security.protocol to PLAINTEXT")]
+    #[error("TLS client on plaintext listener; set the client's security.protocol to PLAINTEXT or SASL_PLAINTEXT")]
     Tls,
+    #[error("{0}")]
+    Transport(std::io::Error),
     #[error("its request of {size_bytes} bytes is larger than the {limit_bytes} that {setting} allows")]
     TooLarge { size_bytes: usize, limit_bytes: usize, setting: &'static str },
     #[error("it stalled in the middle of a request or a reply while others waited for ringway.memory.bytes")]
@@ -82,6 +86,12 @@ enum Close {
     Segment(std::io::Error),
     #[error(transparent)]
     Refused(#[from] Refusal),
+}
+
+impl From<std::io::Error> for Close {
+    fn from(error: std::io::Error) -> Self {
+        if Failure::of(&error).is_some() { Self::Transport(error) } else { Self::Left }
+    }
 }
 
 /// Reads no more requests on this shard, and waits until the produces already read are answered.

@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 use super::Close;
 use super::watchdog::Activity;
 use crate::log::Piece;
-use crate::runtime::{self, Socket};
+use crate::runtime::Socket;
+use crate::transport::Stream;
 
 /// The most slices in one call.
 const SLICES_MAX: usize = 64;
@@ -17,20 +18,20 @@ const SLICES_MAX: usize = 64;
 /// Ready once all of `pieces` is with the kernel.
 pub fn poll_send(
     context: &mut Context<'_>,
-    socket: &mut Socket,
+    stream: &mut Stream,
     pieces: &mut VecDeque<Piece>,
     activity: &Activity,
 ) -> Poll<Result<(), Close>> {
+    let Some(socket) = stream.as_plain() else {
+        return activity.sealer.borrow_mut().poll_send(context, stream, pieces, activity);
+    };
     while !pieces.is_empty() {
         if matches!(&pieces[0], Piece::File { lease, .. } if lease.is_revoked()) {
             return Poll::Ready(Err(Close::Revoked));
         }
         let sent = match try_send(socket, pieces) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                activity.touch();
-                if activity.sending_since_ms.get().is_none() {
-                    activity.sending_since_ms.set(Some(runtime::now().monotonic_ms));
-                }
+                activity.on_send_blocked();
                 ready!(poll_send_first_byte(context, socket, &pieces[0]))
             }
             sent => sent,
@@ -72,7 +73,7 @@ fn poll_send_first_byte(context: &mut Context<'_>, socket: &mut Socket, piece: &
     socket.poll_write(context, &first)
 }
 
-fn advance(pieces: &mut VecDeque<Piece>, mut sent_bytes: usize) {
+pub(super) fn advance(pieces: &mut VecDeque<Piece>, mut sent_bytes: usize) {
     while sent_bytes > 0 {
         let front = &mut pieces[0];
         if sent_bytes < front.len() {

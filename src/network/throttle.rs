@@ -12,8 +12,9 @@ use super::frames::Frames;
 use super::watchdog::Activity;
 use crate::peer::CLIENT_ID_PREFIX;
 use crate::quota::Allowance;
-use crate::runtime::{self, Alarm, Socket};
+use crate::runtime::{self, Alarm};
 use crate::shard::Shard;
+use crate::transport::Stream;
 
 /// How soon a muted connection notices that its quota was raised, or that its client has left.
 const LOOK_EVERY_MS: u64 = 500;
@@ -50,7 +51,7 @@ impl Mute {
         &mut self,
         context: &mut Context<'_>,
         shard: &Shard,
-        socket: &Socket,
+        socket: &Stream,
         frames: &mut Frames,
         activity: &Activity,
     ) -> Poll<Result<(), Close>> {
@@ -70,8 +71,11 @@ impl Mute {
 }
 
 /// Whether the client has hung up, with nothing unread.
-fn has_left(socket: &Socket) -> bool {
-    match rustix::net::recv(socket, &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+fn has_left(socket: &Stream) -> bool {
+    if socket.has_unread() {
+        return false;
+    }
+    match rustix::net::recv(socket.socket(), &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
         Ok((read_bytes, _)) => read_bytes == 0,
         Err(error) => !matches!(error, Errno::AGAIN | Errno::INTR),
     }

@@ -12,8 +12,9 @@ use crate::config::Listener;
 use crate::doctor::{Batches, Client, Link, Spell};
 use crate::peer::CLIENT_ID_PREFIX;
 use crate::protocol::{EXAMINE_KEY, RequestHead};
-use crate::runtime::{self, Socket, TcpFigures};
+use crate::runtime::{self, TcpFigures};
 use crate::shard::Shard;
+use crate::transport::Stream;
 use crate::types::NodeId;
 
 const SPELL_MS: u64 = 1000;
@@ -44,8 +45,8 @@ pub struct Vitals {
 }
 
 impl Vitals {
-    pub fn new(socket: &Socket, peer: SocketAddr, listener: &Listener) -> Self {
-        let local = SockRef::from(socket).local_addr().ok().and_then(|address| address.as_socket());
+    pub fn new(stream: &Stream, peer: SocketAddr, listener: &Listener) -> Self {
+        let local = SockRef::from(stream.socket()).local_addr().ok().and_then(|address| address.as_socket());
         Self {
             client: Client::new("", peer.ip()),
             port: peer.port(),
@@ -60,7 +61,7 @@ impl Vitals {
     }
 
     #[inline]
-    pub fn on_request(&mut self, shard: &Shard, socket: &Socket, head: &RequestHead, now_ms: u64) {
+    pub fn on_request(&mut self, shard: &Shard, stream: &Stream, head: &RequestHead, now_ms: u64) {
         self.requests += 1;
         self.moves_records |= head.api_key == ApiKey::Produce as i16 || head.api_key == ApiKey::Fetch as i16;
         if !self.has_arrived && !BOOTSTRAP_KEYS.contains(&head.api_key) {
@@ -71,15 +72,15 @@ impl Vitals {
             if self.client.id != id {
                 self.client = Client::new(id, self.client.address);
             }
-            self.report(shard, socket, now_ms);
+            self.report(shard, stream, now_ms);
         }
     }
 
     #[cold]
-    pub fn report(&mut self, shard: &Shard, socket: &Socket, now_ms: u64) {
+    pub fn report(&mut self, shard: &Shard, stream: &Stream, now_ms: u64) {
         let (requests, batches) = (std::mem::take(&mut self.requests), std::mem::take(&mut self.batches));
         let elapsed_ms = now_ms.saturating_sub(self.since_ms);
-        let link = self.moves_records.then(|| socket.tcp_figures()).flatten().map(|now| {
+        let link = self.moves_records.then(|| stream.socket().tcp_figures()).flatten().map(|now| {
             let before = std::mem::replace(&mut self.totals, now);
             let follower = self.client.id.strip_prefix(CLIENT_ID_PREFIX).and_then(|id| id.parse().ok());
             Link {

@@ -13,11 +13,13 @@ use futures_lite::FutureExt;
 use super::census::Seat;
 use super::connection::Connection;
 use super::limits::is_protected;
+use super::sealer::Sealer;
 use super::{Close, Network};
 use crate::config::Listener;
 use crate::quota::Allowance;
 use crate::runtime::{self, Notify, Socket};
 use crate::shard::Shard;
+use crate::transport::{Stream, listeners};
 
 /// While memory is short, one request or one reply may take this long to cross the network.
 const STALL_MAX_MS: u64 = 5000;
@@ -38,6 +40,8 @@ pub struct Activity {
     pub is_peer: Cell<bool>,
     /// The quotas of the client that sent the last request.
     pub allowance: RefCell<Option<Arc<Allowance>>>,
+    /// What a reply over TLS is waiting for.
+    pub sealer: RefCell<Sealer>,
     is_evicted: Cell<bool>,
     evicted: Notify,
 }
@@ -50,6 +54,11 @@ impl Activity {
     pub fn on_read(&self) {
         self.read_at_us.set(runtime::monotonic_us());
         self.last_ms.set(self.read_at_us.get() / 1000);
+    }
+
+    pub fn on_send_blocked(&self) {
+        self.touch();
+        self.sending_since_ms.update(|since| since.or(Some(self.last_ms.get())));
     }
 
     /// Closes the connection to make room for others.
@@ -73,20 +82,39 @@ pub async fn serve(
 ) {
     let activity = Rc::new(Activity::default());
     activity.touch();
-    let connection = Connection::new(shard, Socket::new(stream.into()), peer, listener, activity.clone());
+    let connection = run(shard, Socket::new(stream.into()), peer, listener, activity.clone());
     shard.connections.update(|count| count + 1);
     let closable = &Network::current().closable;
     let key =
         (!is_protected(&listener.name, &shard.node.config)).then(|| closable.borrow_mut().insert(activity.clone()));
     tracing::debug!("accepted a connection from {peer} on {}", listener.name);
-    let reason = runtime::spawn(connection.run()).or(watch(shard, &activity)).or(activity.until_evicted()).await;
+    let reason = runtime::spawn(connection).or(watch(shard, &activity)).or(activity.until_evicted()).await;
     tracing::debug!("the connection from {peer} has ended: {reason}");
     key.into_iter().for_each(|key| drop(closable.borrow_mut().remove(key)));
     shard.connections.update(|count| count - 1);
     if !matches!(reason, Close::Left) {
-        Network::current().complain(format_args!("closed the connection from {peer}: {reason}"));
+        Network::current().complain(format_args!("closed the connection from {peer} on {}: {reason}", listener.name));
     }
     drop(seat);
+}
+
+async fn run(
+    shard: &'static Shard,
+    socket: Socket,
+    peer: SocketAddr,
+    listener: &'static Listener,
+    activity: Rc<Activity>,
+) -> Close {
+    let tls = listener.protocol.has_tls().then(|| listeners::current(&listener.name).expect("it was installed"));
+    let accepted = Stream::accept(socket, tls.as_deref()).await;
+    drop(tls);
+    match accepted {
+        // Boxed only now, so that a client which never finishes its handshake costs little.
+        Ok((stream, principal)) => {
+            Box::pin(Connection::new(shard, stream, peer, listener, principal, activity).run()).await
+        }
+        Err(error) => error.into(),
+    }
 }
 
 async fn watch(shard: &Shard, activity: &Activity) -> Close {

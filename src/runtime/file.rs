@@ -34,6 +34,14 @@ pub fn read_cached(file: impl AsFd, buffer: &mut [u8], position: u64) -> io::Res
     }
 }
 
+/// As [`read_cached`], but also on a filesystem that cannot promise not to wait, if the range is in the page cache.
+pub fn read_resident(file: impl AsFd, buffer: &mut [u8], position: u64) -> io::Result<()> {
+    read_cached(&file, buffer, position).or_else(|error| {
+        let may_read = error.kind() == io::ErrorKind::WouldBlock && is_cached(&file, position, buffer.len() as u64);
+        if may_read && rustix::io::pread(&file, &mut *buffer, position)? == buffer.len() { Ok(()) } else { Err(error) }
+    })
+}
+
 /// Whether a range is in the page cache, so that `sendfile` will not wait for the disk.
 pub fn is_cached(file: impl AsFd, position: u64, size_bytes: u64) -> bool {
     let last = position + size_bytes - 1;

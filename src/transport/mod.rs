@@ -1,1 +1,20 @@
 //! TLS, and what SASL needs from outside the process, for every kind of connection.
+
+mod blocking;
+mod certificate;
+mod der;
+mod failure;
+mod legacy;
+pub mod listeners;
+mod pem;
+mod session;
+mod stores;
+mod stream;
+mod tls;
+mod trust;
+
+pub use blocking::BlockingStream;
+pub use certificate::Summary;
+pub use failure::Failure;
+pub use stream::{BURST_BYTES, Stream};
+pub use tls::{Tls, provider};
