@@ -30,6 +30,7 @@ pub const REQUESTS: &str = "ringway::requests";
 /// Each logger, and the modules that write to it. A name's parent is the logger whose name it continues.
 const LOGGERS: &[(&str, &[&str])] = &[
     ("kafka", &["ringway"]),
+    ("kafka.authorizer.logger", &["ringway::api::access"]),
     ("kafka.controller", &["ringway::quorum", "ringway::controller"]),
     ("kafka.coordinator", &["ringway::shard::coordinators", "ringway::shard::transactions"]),
     ("kafka.log", &["ringway::log"]),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
-use super::Request;
+use super::{Access, Request};
 use crate::config::{BrokerConfig, Listener};
 use crate::controller::{Command, Outcome};
 use crate::metadata::Image;
@@ -17,7 +17,7 @@ use crate::protocol::ApiError;
 use crate::quorum;
 use crate::quota::Allowance;
 use crate::runtime::{self, oneshot};
-use crate::security::Principal;
+use crate::security::{Operation, Principal, Resource};
 use crate::shard::Shard;
 
 pub struct Context {
@@ -47,8 +47,9 @@ impl Context {
         principal: &Principal,
     ) -> Self {
         let client_id = request.head.client_id.clone().unwrap_or_default();
-        let is_peer =
-            client_id.starts_with(CLIENT_ID_PREFIX) && listener.name == shard.node.config.replication.listener;
+        let is_peer = client_id.starts_with(CLIENT_ID_PREFIX)
+            && listener.name == shard.node.config.replication.listener
+            && Access::new(shard, principal, peer.ip()).may(Operation::ClusterAction, Resource::Cluster);
         let (allowance, delay_ms) = Default::default();
         let principal = principal.clone();
         Self {
@@ -62,6 +63,20 @@ impl Context {
             allowance,
             delay_ms,
         }
+    }
+
+    pub fn access(&self) -> Access<'_> {
+        Access::new(self.shard, &self.principal, self.peer.ip())
+    }
+
+    /// See [`Access::authorize`].
+    pub fn authorize(&self, operation: Operation, resource: Resource<'_>) -> Result<(), ResponseError> {
+        self.access().authorize(operation, resource)
+    }
+
+    /// See [`Access::may`].
+    pub fn may(&self, operation: Operation, resource: Resource<'_>) -> bool {
+        self.access().may(operation, resource)
     }
 
     pub fn delay_by(&self, delay_ms: u64) {

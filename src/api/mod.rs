@@ -1,5 +1,6 @@
 //! The requests: one file each, with its versions beside the handler.
 
+mod access;
 mod admin;
 mod alter;
 mod context;
@@ -20,6 +21,7 @@ use bytes::Bytes;
 use kafka_protocol::messages::{self, ApiKey, ApiVersionsRequest, FetchRequest, ProduceRequest};
 use kafka_protocol::protocol::Request as Message;
 
+pub use access::{Access, Named};
 pub use context::Context;
 pub use fetch::FetchSessions;
 pub use output::Output;

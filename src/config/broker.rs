@@ -9,8 +9,8 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::{
-    ClusterConfig, GroupConfig, HttpListener, Problem, Problems, ReplicationConfig, SecurityProtocol, Settings,
-    Sources, TlsConfig, TopicConfig, TransactionConfig, groups, listeners, rules, topic,
+    AuthorizerConfig, ClusterConfig, GroupConfig, HttpListener, Problem, Problems, ReplicationConfig, SecurityProtocol,
+    Settings, Sources, TlsConfig, TopicConfig, TransactionConfig, groups, listeners, rules, topic,
 };
 use crate::types::NodeId;
 
@@ -116,6 +116,8 @@ pub struct BrokerConfig {
     /// `metadata.log.max.record.bytes.between.snapshots`.
     pub metadata_snapshot_threshold_bytes: u64,
 
+    /// `None` lets anyone do anything.
+    pub authorizer: Option<AuthorizerConfig>,
     pub cluster: ClusterConfig,
     pub replication: ReplicationConfig,
     pub groups: Arc<GroupConfig>,
@@ -158,6 +160,7 @@ impl BrokerConfig {
         let metadata_log_dir =
             metadata_log_dir.and_then(|path| problems.keep(folder(&settings, "metadata.log.dir", path)));
         let http_listener = problems.keep(HttpListener::build(&settings));
+        let authorizer = problems.keep(AuthorizerConfig::build(&settings));
         let cpus = problems.keep(cpus(&settings));
         let per_ip_overrides = problems.keep(per_ip_overrides(&settings));
         let cluster = problems.keep(ClusterConfig::build(&settings));
@@ -175,6 +178,7 @@ impl BrokerConfig {
             node_id: NodeId(settings.get("node.id")),
             cluster_id,
             rack: settings.non_empty("broker.rack").map(str::to_owned),
+            authorizer: authorizer?,
             cluster: cluster?,
             replication: ReplicationConfig::build(&settings, &listeners),
             listeners,

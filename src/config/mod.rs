@@ -6,6 +6,7 @@
 //! To act on another key: write `acted` and a description in its row of `keys.tsv`, read it in
 //! `broker.rs`, `groups.rs` or `topic.rs`, and run `UPDATE_DOCS=1 cargo test --lib config::reference`.
 
+mod authorizer;
 mod broker;
 mod cluster;
 mod describe;
@@ -30,6 +31,7 @@ mod topic;
 mod transactions;
 mod value;
 
+pub use authorizer::AuthorizerConfig;
 pub use broker::{BrokerConfig, IoMode, Listener};
 pub use cluster::{Address, ClusterConfig, Founder, ReplicationConfig};
 pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym};

@@ -9,8 +9,7 @@ use super::value::canonical;
 use super::{Origin, Problem, Problems, Settings};
 
 /// Keys that restrict who may do what, unless they are empty or at their default.
-pub(super) const GUARDS: [&str; 3] =
-    ["authorizer.class.name", "create.topic.policy.class.name", "alter.config.policy.class.name"];
+pub(super) const GUARDS: [&str; 2] = ["create.topic.policy.class.name", "alter.config.policy.class.name"];
 
 /// The replica counts of internal topics, which one node cannot meet at Apache's defaults.
 pub(super) const INTERNAL_REPLICA_COUNTS: [&str; 5] = [
@@ -144,7 +143,7 @@ mod tests {
     #[test]
     fn what_cannot_be_honoured_stops_the_start() {
         for (key, value) in [
-            ("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer"),
+            ("authorizer.class.name", "com.example.Authorizer"),
             ("create.topic.policy.class.name", "com.example.Policy"),
             ("process.roles", "broker"),
             (VOTERS, "1@a:9093,1@b:9093"),

@@ -9,6 +9,7 @@ use super::{BrokerEdit, Growth, IsrChange, Loss, Move, NewTopic, QuotaEdit, Topi
 use crate::config::Address;
 use crate::metadata::{Broker, Overrides, Partition, Topic};
 use crate::protocol::ApiError;
+use crate::security::{Acl, AclFilter};
 use crate::types::{BrokerEpoch, DirectoryId, NodeId, PartitionId, TopicId};
 
 /// A request to change the metadata. With `validate_only`, the outcome is the same but nothing changes.
@@ -84,6 +85,8 @@ pub enum Command {
         edits: Vec<QuotaEdit>,
         validate_only: bool,
     },
+    CreateAcls(Vec<Acl>),
+    DeleteAcls(Vec<AclFilter>),
 }
 
 /// Something for each of some partitions, by topic name and index.
@@ -114,6 +117,8 @@ pub enum Outcome {
     /// Ids that were never handed out before, and never will be again.
     ProducerIds(Range<i64>),
     Quorum(QuorumStatus),
+    /// The ACLs that each filter deleted.
+    Acls(Vec<Result<Vec<Acl>, ApiError>>),
 }
 
 /// The quorum, as its leader sees it.
@@ -176,6 +181,8 @@ impl Command {
                 | AlterTopicConfigs { .. }
                 | AlterBrokerConfigs { .. }
                 | AlterQuotas { .. }
+                | CreateAcls(_)
+                | DeleteAcls(_)
                 | ElectLeaders { .. }
                 | Reassign { .. }
         )
@@ -198,6 +205,8 @@ impl Command {
             Self::AlterPartitions { changes, .. } => {
                 matches!(outcome, Outcome::Partitions(results) if results.len() == changes.len())
             }
+            Self::CreateAcls(acls) => matches!(outcome, Outcome::Each(results) if results.len() == acls.len()),
+            Self::DeleteAcls(filters) => matches!(outcome, Outcome::Acls(results) if results.len() == filters.len()),
             Self::AllocateProducerIds => matches!(outcome, Outcome::ProducerIds(_)),
             Self::ElectLeaders { .. } | Self::Reassign { .. } => matches!(outcome, Outcome::ByTopic(_)),
             Self::RegisterBroker { .. }

@@ -7,6 +7,7 @@
 //! - The topics of one command succeed or fail one by one, and a topic that fails leaves no record.
 //! - No series of commands grows the image beyond the limits below.
 
+mod acls;
 mod broker_configs;
 mod brokers;
 mod change;
@@ -105,6 +106,8 @@ impl<'a> Controller<'a> {
             Command::AlterTopicConfigs { topics, validate_only } => {
                 Ok(self.for_each_topic(topics, validate_only, Self::alter_topic))
             }
+            Command::CreateAcls(acls) => self.create_acls(acls),
+            Command::DeleteAcls(filters) => Ok(self.delete_acls(&filters)),
             Command::AllocateProducerIds => Ok(self.allocate_producer_ids()),
             Command::AlterPartitions { broker, broker_epoch, changes } => {
                 self.alter_partitions(broker, broker_epoch, &changes)

@@ -7,6 +7,7 @@
 //! - Whatever a client chose to call itself, a finding is printable text.
 
 mod chart;
+mod denial;
 mod finding;
 mod observer;
 mod recent;
@@ -17,6 +18,7 @@ mod tests;
 pub mod words;
 
 pub use chart::{Buffer, Chart, Happening, Setup};
+pub use denial::Denial;
 pub use finding::{Finding, Id, Severity};
 pub use observer::{Batches, Client, Clients, Link, Observations, Observer, Spell};
 pub use rules::{Case, Unreached, diagnose};

@@ -9,8 +9,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+use super::denial::{Denial, Denied};
 use super::recent::Recent;
+use crate::config::BrokerConfig;
 use crate::group::{Eviction, Lapse, excerpt};
+use crate::metadata::Image;
 use crate::runtime::TcpFigures;
 use crate::types::{NodeId, Now};
 
@@ -18,6 +21,8 @@ use crate::types::{NodeId, Now};
 const TRAFFIC_PERIOD_MS: u64 = 5000;
 /// And requests for metadata, which clients repeat about once a second.
 const ASKS_PERIOD_MS: u64 = 30_000;
+/// And refusals, after which most clients give up.
+const DENIALS_PERIOD_MS: u64 = 5 * 60_000;
 const EVICTION_MEMORY_MS: i64 = 15 * 60_000;
 /// A consumer that closes hangs up within this long of leaving its group. One that is not polled stays connected.
 const CLOSING_MAX_MS: i64 = 2000;
@@ -131,6 +136,7 @@ pub struct Clients {
     pub links: Vec<(Client, Link)>,
     pub missing: Vec<Missing>,
     pub seekers: Vec<Seeker>,
+    pub denied: Vec<Denied>,
     /// The hosts that reach this node. `None` if there were too many to keep.
     pub arrived: Option<BTreeSet<IpAddr>>,
     /// Newest first.
@@ -160,6 +166,7 @@ pub struct Observer {
     links: Recent<(Client, u16), Link>,
     missing: Recent<(String, Client), Asks>,
     seekers: Recent<(&'static str, Client), Asks>,
+    denials: Recent<Denial, Asks>,
     arrived: Recent<IpAddr, ()>,
     /// Has its one entry if an address did not fit in `arrived`.
     overflowed: Recent<(), ()>,
@@ -179,6 +186,7 @@ impl Default for Observer {
             links: Recent::new(TRAFFIC_PERIOD_MS, KEYS_MAX),
             missing: Recent::new(ASKS_PERIOD_MS, KEYS_MAX),
             seekers: Recent::new(ASKS_PERIOD_MS, KEYS_MAX),
+            denials: Recent::new(DENIALS_PERIOD_MS, KEYS_MAX),
             arrived: Recent::new(ASKS_PERIOD_MS, ADDRESSES_MAX),
             overflowed: Recent::new(ASKS_PERIOD_MS, 1),
             evictions: VecDeque::new(),
@@ -228,6 +236,12 @@ impl Observer {
         }
     }
 
+    pub fn on_denial(&mut self, now: Now, denial: Denial) {
+        if let Some(asks) = self.denials.entry(now.monotonic_ms, denial) {
+            asks.add(&Asks::once(now));
+        }
+    }
+
     pub fn on_eviction(&mut self, eviction: Eviction) {
         push(if eviction.lapse == Lapse::Unexplained { &mut self.departures } else { &mut self.evictions }, eviction);
     }
@@ -260,6 +274,7 @@ impl Observer {
             links: summed(self.links.entries(now_ms)),
             missing: summed(self.missing.entries(now_ms)),
             seekers: summed(self.seekers.entries(now_ms)),
+            denials: summed(self.denials.entries(now_ms)),
             arrived: self.arrived.entries(now_ms).map(|(address, ())| *address).collect(),
             has_overflowed: self.overflowed.entries(now_ms).next().is_some(),
             evictions: self.evictions.iter().chain(&self.departures).filter(is_recent).cloned().collect(),
@@ -284,6 +299,7 @@ pub struct Observations {
     links: BTreeMap<(Client, u16), Link>,
     missing: BTreeMap<(String, Client), Asks>,
     seekers: BTreeMap<(&'static str, Client), Asks>,
+    denials: BTreeMap<Denial, Asks>,
     arrived: BTreeSet<IpAddr>,
     has_overflowed: bool,
     pub evictions: Vec<Eviction>,
@@ -299,12 +315,20 @@ impl Observations {
         sum_into(&mut self.links, &other.links);
         sum_into(&mut self.missing, &other.missing);
         sum_into(&mut self.seekers, &other.seekers);
+        sum_into(&mut self.denials, &other.denials);
         self.has_overflowed |= other.has_overflowed || self.arrived.len() > ADDRESSES_MAX;
         if !self.has_overflowed {
             self.arrived.extend(other.arrived);
         }
         self.evictions.extend(other.evictions);
         self.connected_until_ms.extend(other.connected_until_ms);
+    }
+
+    /// Takes out the most frequent denials that the ACLs of `image` have not ended.
+    pub fn take_denied(&mut self, image: &Image, config: &BrokerConfig) -> Vec<Denied> {
+        let mut denials = Vec::from_iter(std::mem::take(&mut self.denials));
+        denials.sort_by_key(|(_, asks)| Reverse(asks.count));
+        denials.into_iter().filter_map(|(denial, asks)| denial.review(asks, image, config)).take(CHARTED_MAX).collect()
     }
 
     /// Keeps the most telling of each kind. `exists` says whether there is such a topic by now.
@@ -325,6 +349,7 @@ impl Observations {
             links: most(links, |(_, link)| link.tcp.moved_bytes()),
             missing: most(missing, |missing| missing.asks.count),
             seekers: most(seekers, |seeker| seeker.asks.count),
+            denied: Vec::new(),
             evictions: most(evictions, |eviction| eviction.wall_ms),
             arrived: (!self.has_overflowed).then_some(self.arrived),
         }

@@ -17,6 +17,7 @@ use super::{
     overrides_size_bytes,
 };
 use crate::config::{BrokerConfig, ConfigError};
+use crate::security::{Acls, Operation, Resource, Subject};
 use crate::types::{NodeId, PartitionId, TopicId};
 
 /// Every produce and fetch looks a topic up, so the hash is a fast one.
@@ -41,6 +42,7 @@ pub struct Image {
     broker_overrides: OrdMap<Option<NodeId>, Arc<Overrides>>,
     config: InForce,
     quotas: Quotas,
+    acls: Acls,
     topics_by_id: FastMap<TopicId, Arc<Topic>>,
     topics_by_name: FastMap<Arc<str>, Arc<Topic>>,
     topics_in_order: OrdMap<Arc<str>, Arc<Topic>>,
@@ -139,6 +141,24 @@ impl Image {
 
     pub fn quotas(&self) -> &Quotas {
         &self.quotas
+    }
+
+    pub fn acls(&self) -> &Acls {
+        &self.acls
+    }
+
+    /// Whether a node with these settings lets `subject` do this. A shard asks through `api::Access`, which is faster.
+    pub fn allows(
+        &self,
+        config: &BrokerConfig,
+        subject: Subject<'_>,
+        operation: Operation,
+        resource: Resource<'_>,
+    ) -> bool {
+        config
+            .authorizer
+            .as_ref()
+            .is_none_or(|config| self.acls.operations(config, subject, resource).contains(operation))
     }
 
     pub fn partition(&self, id: PartitionId) -> Option<&Partition> {
@@ -247,6 +267,9 @@ impl Image {
         let quotas = self.quotas.entries();
         records
             .extend(quotas.map(|(entity, values)| Record::Quotas { entity: entity.clone(), values: values.clone() }));
+        if !self.acls.is_empty() {
+            records.push(Record::AclsAdded(self.acls.iter().cloned().collect()));
+        }
         records.extend(self.topics().map(|topic| Record::Topic {
             id: topic.id,
             name: Arc::clone(&topic.name),
@@ -282,6 +305,8 @@ impl Image {
                 touched.has_settings |= broker.is_none_or(|id| id == config.node_id);
             }
             Record::Quotas { entity, values } => self.quotas.replace(entity, values),
+            Record::AclsAdded(acls) => acls.into_iter().for_each(|acl| self.acls.insert(acl)),
+            Record::AclsRemoved(acls) => acls.iter().for_each(|acl| self.acls.remove(acl)),
             Record::PartitionsChanged { states, topics } => {
                 for (id, changes) in topics {
                     self.edit_topic(id, |topic| change_partitions(topic, &changes, &states))?

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{Entity, Partition, QuotaValues};
+use crate::security::Acl;
 use crate::types::{BrokerEpoch, DirectoryId, NodeId, TopicId};
 
 /// The highest feature level that this build understands, and the one that a new cluster starts at.
@@ -48,6 +49,10 @@ pub enum Record {
     BrokerOverrides { broker: Option<NodeId>, overrides: Overrides },
     /// Replaces all quotas of one entity.
     Quotas { entity: Entity, values: QuotaValues },
+    /// Adds ACLs.
+    AclsAdded(Vec<Acl>),
+    /// Removes ACLs.
+    AclsRemoved(Vec<Acl>),
 }
 
 /// One partition of a [`Record::PartitionsChanged`]. Its partition epoch rises by one.
@@ -128,6 +133,7 @@ impl Broker {
 mod tests {
     use super::*;
     use crate::metadata::{QuotaKey, Who};
+    use crate::security::{Operation, ResourceKind};
     use crate::types::{LeaderEpoch, PartitionEpoch};
 
     /// If this fails, existing clusters can no longer start: add a variant instead of changing one.
@@ -158,7 +164,16 @@ mod tests {
         let (states, change) = (vec![Partition::default()], PartitionChange { index: 3, state: 0, starts_epoch: true });
         let entity = Entity { user: Some(Who::Default), client: Some(Who::Named("c".into())), ip: None };
         let values = QuotaValues::from([(QuotaKey::ConsumerByteRate, 2.0)]);
-        let cases: [(Record, &[u8]); 11] = [
+        let acls = vec![Acl {
+            kind: ResourceKind::Group,
+            is_prefixed: true,
+            name: "n".into(),
+            principal: "p".into(),
+            host: "h".into(),
+            operation: Operation::Describe,
+            is_allowed: false,
+        }];
+        let cases: [(Record, &[u8]); 13] = [
             (Record::Cluster { id: "id".into(), feature_level: 1 }, b"\x00\x02id\x01"),
             (
                 Record::Broker(broker),
@@ -182,6 +197,8 @@ mod tests {
             (Record::BrokerUnregistered(NodeId(1)), b"\x08\x02"),
             (Record::BrokerOverrides { broker: None, overrides }, b"\x09\x00\x01\x01k\x01v"),
             (Record::Quotas { entity, values }, b"\x0a\x01\x00\x01\x01\x01c\x00\x01\x01\0\0\0\0\0\0\0\x40"),
+            (Record::AclsAdded(acls.clone()), b"\x0b\x01\x01\x01\x01n\x01p\x01h\x06\x00"),
+            (Record::AclsRemoved(acls), b"\x0c\x01\x01\x01\x01n\x01p\x01h\x06\x00"),
         ];
         for (record, body) in cases {
             let (records, stored) = (vec![record], [b"\x01\x01", body].concat());

@@ -63,7 +63,9 @@ impl Shard {
             chart.holdings.unsynced_bytes += part.unsynced_bytes;
         }
         chart.groups.truncate(GROUPS_MAX);
+        let denied = observations.take_denied(&image, &self.node.config);
         chart.clients = observations.into_clients(|topic| image.topic(topic).is_some());
+        chart.clients.denied = denied;
         let comparisons = COMPARISONS_MAX / chart.clients.missing.len().max(1);
         for missing in &mut chart.clients.missing {
             let mut likeness = Likeness::new(&missing.topic);

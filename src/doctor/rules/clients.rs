@@ -54,7 +54,7 @@ fn is_lately(chart: &Chart, asks: &Asks) -> bool {
     chart.figures.wall_ms.saturating_sub(asks.last_ms) < LATELY_MS
 }
 
-fn how_often(asks: &Asks) -> String {
+pub(super) fn how_often(asks: &Asks) -> String {
     format!("{} times in {}", asks.count, time(asks.last_ms.saturating_sub(asks.first_ms) as f64))
 }
 

@@ -1,5 +1,6 @@
 //! The rules. Each reads a [`Case`], and gives its findings.
 
+mod access;
 mod clients;
 mod cpu;
 mod disk;
@@ -59,6 +60,7 @@ pub fn diagnose(case: Case<'_>) -> Vec<Finding> {
     let has_gap = |node| case.charts.iter().flat_map(|chart| &chart.gaps).any(|gap| gap.node == node);
     let misplaced = case.unreached.iter().filter(|it| !(it.is_silent && it.found_at.is_none() && has_gap(it.node)));
     findings.extend(misplaced.map(|unreached| clients::unreached(case, unreached)));
+    findings.extend(access::denials(case).into_iter().take(ALIKE_MAX));
     findings.extend(clients::missing_topics(case).into_iter().take(ALIKE_MAX));
     findings.extend(replication::gaps(case));
     findings.extend(settings::flushing_topics(case));
