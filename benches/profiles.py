@@ -7,23 +7,17 @@ what. It wants a quiet machine. Progress goes to standard error.
 
 import argparse
 import os
-import random
 import re
 import shutil
-import signal
-import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from cluster import Cluster, Node, apache_tool
-from comparison import machine
+from comparison import machine, markdown, setup, tools
 from comparison.machine import MeasurementError
 from wire import Connection
 
@@ -31,7 +25,6 @@ PROFILES = machine.ROOT / "config" / "profiles"
 TOPIC = "measured"
 PARTITIONS = 12
 VALUE_BYTES = 1024
-PAYLOADS = 1000
 PACED_PER_S = 1000
 LATEST = -1
 LEADERS_TIMEOUT_S = 60
@@ -74,10 +67,7 @@ class Run:
         return machine.run(command)
 
     def produce(self, records: int, per_s: int = -1, warm_up: int = 0) -> Produced:
-        # Without a file the tool draws every byte of every record at random, and measures that.
-        payloads, draw = self.cluster.folder / "payloads.txt", random.Random(0)
-        lines = (draw.randbytes(VALUE_BYTES // 2).hex() for _ in range(PAYLOADS))
-        payloads.write_text("\n".join(lines))
+        payloads = tools.write_payloads(self.cluster.folder, VALUE_BYTES)
         output = self.tool(
             "producer",
             *("--num-records", records + warm_up, "--warmup-records", warm_up),
@@ -98,10 +88,7 @@ def bulk(run: Run) -> Figures:
     records = run.records(1_000_000)
     produced = run.produce(records)
     os.sync()
-    lines = run.tool("consumer", "--num-records", records).splitlines()
-    summary = dict(zip(lines[0].split(", "), lines[-1].split(", "), strict=False))
-    if summary.get("data.consumed.in.nMsg") != str(records):
-        raise MeasurementError(f"the consumer did not read {records} records: {summary}")
+    summary = tools.consumer_summary(run.tool("consumer", "--num-records", records), records)
     return {
         "Produce, MiB/s": produced.mib_per_s,
         "Consume, MiB/s": float(summary["fetch.MB.sec"]),
@@ -198,14 +185,6 @@ def measure(workload: Workload, column: str, scale: float) -> Figures:
         return workload.measure(Run(cluster, workload.profile if for_clients else None, scale))
 
 
-def cell(values: list[float]) -> str:
-    median, low, high = (
-        f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        for value in (statistics.median(values), min(values), max(values))
-    )
-    return median if low == high else f"{median} ({low} to {high})"
-
-
 def table(workload: Workload, rounds: int, scale: float) -> str:
     samples: dict[str, list[Figures]] = {column: [] for column in COLUMNS}
     # The columns take turns, so that a drift of the machine falls on all alike.
@@ -213,52 +192,34 @@ def table(workload: Workload, rounds: int, scale: float) -> str:
         for column, taken in samples.items():
             taken.append(measure(workload, column, scale))
             print(f"{workload.profile}, {column}: {taken[-1]}", file=sys.stderr)
-    rows = [["", *COLUMNS], ["---"] + ["---:"] * len(COLUMNS)]
-    for figure in samples["Defaults"][0]:
-        rows.append(
-            [figure, *(cell([each[figure] for each in taken]) for taken in samples.values())]
-        )
-    lines = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return f"`{workload.profile}`. {workload.title}:\n\n{lines}\n"
+    lines = [
+        [
+            figure,
+            *(
+                markdown.median_and_spread([it[figure] for it in taken])
+                for taken in samples.values()
+            ),
+        ]
+        for figure in samples["Defaults"][0]
+    ]
+    return f"`{workload.profile}`. {workload.title}:\n\n{markdown.table(['', *COLUMNS], lines)}\n"
 
 
 def parse_options() -> argparse.Namespace:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(description=__doc__)
+    setup.add_options(parser)
     add = parser.add_argument
     add("--only", choices=sorted({each.profile for each in WORKLOADS}), help="this profile alone")
-    add("--rounds", type=int, default=3, metavar="N", help="measurements of each figure (3)")
     add("--scale", type=float, default=1, metavar="X", help="times the usual number of records")
-    add("--binary", type=Path, metavar="PATH", help="this Ringway, instead of building one")
-    add(
-        "--data-dir",
-        type=Path,
-        default=cache / "ringway" / "compare",
-        metavar="DIR",
-        help="a folder on the disk to measure; about 1 GiB is used and deleted (%(default)s)",
-    )
     options = parser.parse_args()
-    if options.rounds < 1 or not 0 < options.scale <= 100:
-        parser.error("--rounds must be at least 1, and --scale above 0 and at most 100")
+    if not 0 < options.scale <= 100:
+        parser.error("--scale must be above 0 and at most 100")
     return options
 
 
 def main() -> int:
     options = parse_options()
-    # Unwinding is what stops the brokers and deletes their data.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if not options.binary:
-        build = ["cargo", "build", "--release", "--bin", "ringway"]
-        subprocess.run(build, cwd=machine.ROOT, check=True)
-    os.environ["RINGWAY"] = str(options.binary or machine.RELEASE / "ringway")
-    # The tools print their figures in the locale's form.
-    os.environ["LC_ALL"] = "C"
-    machine.use_newest_jdk()
-    options.data_dir.mkdir(parents=True, exist_ok=True)
-    tempfile.tempdir = str(options.data_dir.resolve())
-
-    print(f"{machine.describe(options.data_dir)}. Apache's tools on {machine.describe_jdk()}.")
-    print(f"Medians of {options.rounds} rounds, with the lowest and highest in brackets.\n")
+    print(*setup.prepare(options, [] if options.binary else ["ringway"]), end="\n\n")
     try:
         for workload in WORKLOADS:
             if options.only in (None, workload.profile):

@@ -4,8 +4,12 @@ import mmap
 import os
 import platform
 import re
+import shutil
 import subprocess
+import tempfile
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
@@ -14,40 +18,91 @@ RELEASE = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 MIB = 1 << 20
 GIB = 1 << 30
 COMMAND_TIMEOUT_S = 600
+LEAST_FREE_DISK_BYTES = 4 * GIB
+DISK_CHECK_INTERVAL_S = 0.5
+# The flood client's limit.
+MAX_SCALE = 32
 
 
 class MeasurementError(Exception):
     """A figure could not be measured, or cannot be trusted."""
 
 
-class Placement(StrEnum):
-    """Pinned gives the broker the first core and the load the second."""
-
-    UNPINNED = "unpinned"
-    PINNED = "pinned"
-
-    def cpu(self, rank: int) -> str | None:
-        return str(cores()[rank]) if self is Placement.PINNED else None
-
-
 def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
-def run(command: Sequence[object], cpu: str | None = None) -> str:
-    """What a command that must succeed prints."""
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How the machine is divided, and what makes the load."""
+
+    broker_cores: Sequence[int]
+    load_cores: Sequence[int]
+    # Multiplies the floods' partitions, connections and sizes.
+    scale: int
+    flood: Path
+
+    def describe(self) -> str:
+        broker = f"the broker has cores {_listed(self.broker_cores)} and "
+        start = f"Pinned, {broker}the" if self.broker_cores else "The"
+        return f"{start} load has {_listed(self.load_cores)}. Its scale is {self.scale}."
+
+
+# The command line replaces this, before anything is measured.
+setup = Setup(cores()[:1], cores()[1:2], 1, RELEASE / "ringway-flood")
+
+
+class Placement(StrEnum):
+    """Pinned, the broker and the load each keep to their own cores. Unpinned, they share them."""
+
+    UNPINNED = "unpinned"
+    PINNED = "pinned"
+    REMOTE = "remote"
+
+    @property
+    def broker_cpus(self) -> str:
+        return self._cpus(setup.broker_cores)
+
+    @property
+    def load_cpus(self) -> str:
+        return self._cpus(setup.load_cores)
+
+    def _cpus(self, own: Sequence[int]) -> str:
+        shared = [*setup.broker_cores, *setup.load_cores]
+        return _listed(shared if self is Placement.UNPINNED else own)
+
+
+def _listed(cpus: Sequence[int]) -> str:
+    return ",".join(map(str, cpus))
+
+
+def run(
+    command: Sequence[object], cpus: str | None = None, timeout_s: float = COMMAND_TIMEOUT_S
+) -> str:
+    """What a command that must succeed prints. It is stopped before it can fill the disk."""
     words = [str(word) for word in command]
-    pin = ["taskset", "-c", cpu] if cpu else []
-    name = Path(words[0]).name
-    try:
-        done = subprocess.run(
-            pin + words, capture_output=True, text=True, timeout=COMMAND_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        raise MeasurementError(f"{name} ran for over {COMMAND_TIMEOUT_S} s") from None
-    if done.returncode != 0:
-        raise MeasurementError(f"{name} failed: {(done.stdout + done.stderr).strip()[-1000:]}")
-    return done.stdout
+    pin = ["taskset", "-c", cpus] if cpus else []
+    name, deadline, pipe = Path(words[0]).name, time.monotonic() + timeout_s, subprocess.PIPE
+    with subprocess.Popen(pin + words, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            while True:
+                try:
+                    output, errors = process.communicate(timeout=DISK_CHECK_INTERVAL_S)
+                    break
+                except subprocess.TimeoutExpired:
+                    if time.monotonic() > deadline:
+                        raise MeasurementError(f"{name} ran for over {timeout_s:g} s") from None
+                    if shutil.disk_usage(tempfile.gettempdir()).free < LEAST_FREE_DISK_BYTES:
+                        raise MeasurementError(f"{name} was stopped: the disk is full") from None
+        finally:
+            process.kill()
+    if process.returncode != 0:
+        raise MeasurementError(f"{name} failed: {(output + errors).strip()[-1000:]}")
+    return output
 
 
 def use_newest_jdk() -> None:
@@ -66,11 +121,10 @@ def use_newest_jdk() -> None:
 
 def describe(data_folder: Path) -> str:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    memory_gib = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / GIB
     filesystem = run(["df", "--output=fstype", data_folder]).split()[-1]
     return (
         f"{len(cores())} cores of {model[1] if model else platform.machine()}, "
-        f"{memory_gib:.0f} GiB, Linux {platform.release()}, {filesystem}, loopback"
+        f"{memory_bytes() / GIB:.0f} GiB, Linux {platform.release()}, {filesystem}"
     )
 
 

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from comparison.machine import MIB, cores
+from comparison import machine
+from comparison.machine import MIB
 
 STEP_BYTES = 32 * MIB
 AHEAD_BYTES = 64 * MIB
@@ -45,7 +46,8 @@ class Reserve:
             feeder.join()
 
     def _feed(self, stop: threading.Event) -> None:
-        os.sched_setaffinity(0, [cores()[1]])  # This thread only: it belongs with the load.
+        # This thread only: it belongs with the load.
+        os.sched_setaffinity(0, machine.setup.load_cores)
         cached_before_bytes = _meminfo_bytes("Cached")
         while not stop.is_set():
             wanted_bytes = _meminfo_bytes("Cached") - cached_before_bytes + AHEAD_BYTES

@@ -1,97 +1,166 @@
 """Results as Markdown: a table for each suite, placement and figure, then the targets."""
 
+import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from comparison.broker import APACHE, RINGWAY
+from comparison.broker import APACHE, DIRECT, RINGWAY
 from comparison.machine import Placement
-from comparison.model import Suite, Target
-from comparison.results import Results, Row, geometric_mean, number
+from comparison.markdown import median_and_spread, number, table
+from comparison.model import CLIENT_CPU, PEAK_MEMORY, PEAK_MEMORY_TARGET, Suite
+from comparison.pairing import Pairing
+from comparison.results import Pair, Results, Row, median_interval
+from comparison.verdicts import Verdict, judge, outcome
 
-COLUMNS = ["Apache", "Ringway", "Ringway / Apache"]
-PLACEMENTS = [Placement.PINNED, Placement.UNPINNED]
+PLACEMENTS = [Placement.PINNED, Placement.UNPINNED, Placement.REMOTE]
+NAMES = {APACHE: "Apache", RINGWAY: "Ringway", DIRECT: "Direct I/O"}
+MODES = {RINGWAY: "page-cache", DIRECT: "direct"}
+SATURATED_PERCENT = 90
+PAIR_COLUMNS = [
+    "Flood",
+    "Pairs",
+    "Base CPU µs per request",
+    "Other",
+    "Change in CPU per request, %",
+    "Change in requests/s, %",
+]
 
 
-def render(suites: Sequence[Suite], results: Results) -> str:
-    blocks = ["\n".join(f"- {condition}" for condition in results.conditions)]
-    verdicts = []
+class Section(NamedTuple):
+    suite: Suite
+    placement: Placement
+    rows: list[Row]
+
+    @property
+    def title(self) -> str:
+        return f"{self.suite.title}, {self.placement}"
+
+
+def sections(suites: Sequence[Suite], results: Results) -> Iterator[Section]:
+    """Each suite's rows in each placement, and then the peak memory of all."""
+    workloads = {name: work for suite in suites for name, work in suite.workloads.items()}
+
+    def rows_of(suite: Suite, placement: Placement) -> list[Row]:
+        own = (row for row in results.values if row.placement is placement)
+        order = list(suite.workloads)
+        return sorted(
+            (row for row in own if row.workload in order), key=lambda it: order.index(it.workload)
+        )
+
     for suite in suites:
         for placement in PLACEMENTS:
-            rows = [
-                row
-                for row in results.values
-                if row.placement is placement and row.workload in suite.workloads
-            ]
-            if rows:
-                title = f"{suite.title}, {placement}"
-                blocks += [f"### {title}", *_tables(suite, rows, results)]
-                judged = (_judge(target, suite, placement, results) for target in suite.targets)
-                verdicts += [[title, *verdict] for verdict in judged if verdict]
+            if rows := [row for row in rows_of(suite, placement) if row.figure != PEAK_MEMORY]:
+                yield Section(suite, placement, rows)
+    memory = Suite("memory", "Peak memory", workloads, [PEAK_MEMORY_TARGET], None, turn_s=0)
+    for placement in PLACEMENTS:
+        if rows := [row for row in rows_of(memory, placement) if row.figure == PEAK_MEMORY]:
+            measured = {row.workload: workloads[row.workload] for row in rows}
+            yield Section(replace(memory, workloads=measured), placement, rows)
+
+
+def render(suites: Sequence[Suite], pairings: Sequence[Pairing], results: Results) -> str:
+    blocks, verdicts = [_bullets(results.conditions)], []
+    for section in sections(suites, results):
+        blocks += [f"### {section.title}", *_tables(section, results)]
+        for kind, title in [(RINGWAY, section.title), (DIRECT, f"{section.title}, direct I/O")]:
+            for target in section.suite.targets:
+                if verdict := judge(target, section.suite, section.placement, kind, results):
+                    verdicts.append([title, *verdict])
+    bounds = {pairing.title: pairing.most_percent for pairing in pairings}
+    for title, by_flood in results.pairs.items():
+        lines = [_pair_line(flood, pairs) for flood, pairs in by_flood.items()]
+        blocks += [f"### {title}", table(PAIR_COLUMNS, lines)]
+        blocks.append("A change is the median over the pairs, with its 95% confidence interval.")
+        if bound := bounds.get(title):
+            verdicts += [[title, *_judge_pairs(*each, bound)] for each in by_flood.items()]
     if verdicts:
-        blocks += ["### Targets", _table(["Suite", "Figure", "Target", "Measured", ""], verdicts)]
+        blocks += ["### Targets", table(["Suite", "Figure", "Target", "Measured", ""], verdicts)]
+    if saturated := list(_saturated(results)):
+        blocks += ["### Where the load may have been the limit", _bullets(saturated)]
     if results.failures:
-        blocks += ["### Failures", "\n".join(f"- {failure}" for failure in results.failures)]
+        blocks += ["### Failures", _bullets(results.failures)]
     return "\n\n".join(blocks)
 
 
-def _tables(suite: Suite, rows: list[Row], results: Results) -> Iterator[str]:
-    if len(suite.workloads) == 1:
-        yield _table(["", *COLUMNS], [[row.figure.title, *_cells(row, results)] for row in rows])
+def _bullets(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def _tables(section: Section, results: Results) -> Iterator[str]:
+    rows = section.rows
+    kinds = [kind for kind in NAMES if any(results.samples(row, kind) for row in rows)]
+    ours = [kind for kind in kinds if kind != APACHE] if APACHE in kinds else []
+    has_both_modes = RINGWAY in kinds and DIRECT in kinds
+    columns = [NAMES[kind] for kind in kinds] + [f"{NAMES[kind]} / Apache" for kind in ours]
+    columns += ["Better mode"] * has_both_modes
+
+    def cells(row: Row) -> list[str]:
+        ratios = (results.ratio(row, kind) for kind in ours)
+        return [
+            *(median_and_spread(results.samples(row, kind)) for kind in kinds),
+            *("" if ratio is None else number(ratio) for ratio in ratios),
+            *[_better_mode(row, results)] * has_both_modes,
+        ]
+
+    if len(section.suite.workloads) == 1:
+        yield table(["", *columns], [[row.figure.title, *cells(row)] for row in rows])
         return
     for figure in dict.fromkeys(row.figure for row in rows):
         own = [row for row in rows if row.figure == figure]
-        lines = [[row.workload, *_cells(row, results)] for row in own]
-        ratios = [ratio for row in own if (ratio := results.ratio(row)) is not None]
-        if len(ratios) == len(own) > 1:
-            lines.append(["Geometric mean", "", "", f"**{number(geometric_mean(ratios))}**"])
-        yield _table([figure.title, *COLUMNS], lines)
+        lines = [[row.workload, *cells(row)] for row in own]
+        if any(means := [_mean_ratio(own, kind, results) for kind in ours]):
+            lines.append(["Geometric mean", *[""] * len(kinds), *means, *[""] * has_both_modes])
+        yield table([figure.title, *columns], lines)
 
 
-def _cells(row: Row, results: Results) -> list[str]:
-    def median_and_spread(kind: str) -> str:
-        if (median := results.median(row, kind)) is None:
-            return ""
-        values = results.values[row][kind]
-        spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
-        return number(median) + spread
-
-    ratio = results.ratio(row)
-    return [*map(median_and_spread, (APACHE, RINGWAY)), "" if ratio is None else number(ratio)]
+def _mean_ratio(rows: list[Row], kind: str, results: Results) -> str:
+    ratios = [ratio for row in rows if (ratio := results.ratio(row, kind))]
+    is_whole = len(ratios) == len(rows) > 1
+    return f"**{number(statistics.geometric_mean(ratios))}**" if is_whole else ""
 
 
-def _judge(target: Target, suite: Suite, placement: Placement, results: Results) -> list[str]:
-    """The figure, the bound, the measured value and the verdict. Empty if a workload is missing."""
-    figure, is_floor, values = target.figure, target.side == "at least", {}
-    for workload in suite.workloads:
-        row = Row(placement, workload, figure)
-        if (value := _judged_value(target, row, results)) is None:
-            return []
-        values[workload] = value
-
-    if target.geometric_mean:
-        measured, where = geometric_mean(list(values.values())), " (geometric mean)"
-    else:
-        worst = (min if is_floor else max)(values, key=values.__getitem__)
-        measured, where = values[worst], f" (worst: {worst})" if len(values) > 1 else ""
-    met = measured >= target.bound if is_floor else measured <= target.bound
-    bound = f"{target.side} {target.bound:g}"
-    unit = " times Apache's" if figure.compared else ""
-    if target.relative_to:
-        unit = f' times "{target.relative_to.title}"'
-    return [figure.title, bound + unit, number(measured) + where, "met" if met else "**missed**"]
+def _better_mode(row: Row, results: Results) -> str:
+    cached, direct = results.value(row, RINGWAY), results.value(row, DIRECT)
+    if not row.figure.compared or cached is None or direct is None:
+        return ""
+    return MODES[DIRECT if (direct > cached) == row.figure.more_is_better else RINGWAY]
 
 
-def _judged_value(target: Target, row: Row, results: Results) -> float | None:
-    own = results.median(row, RINGWAY)
-    if target.relative_to:
-        base = results.median(row._replace(figure=target.relative_to), RINGWAY)
-        return own / base if own is not None and base else None
-    return results.ratio(row) if row.figure.compared else own
+def _saturated(results: Results) -> Iterator[str]:
+    for row, by_broker in results.values.items():
+        for kind in by_broker if row.figure == CLIENT_CPU else []:
+            if (percent := results.value(row, kind) or 0) >= SATURATED_PERCENT:
+                yield f"{row.workload}, {row.placement}, {kind}: the client was {percent:.0f}% busy"
 
 
-def _table(header: list[str], lines: list[list[str]]) -> str:
-    """Padded, so that it also reads well in a terminal."""
-    widths = [max(3, *map(len, column)) for column in zip(header, *lines, strict=True)]
-    rule = ["-" * width for width in widths]
-    return "\n".join(
-        "| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in [header, rule, *lines]
+def _cpu_changes(pairs: list[Pair]) -> list[float]:
+    return [100 * (pair.other_cpu_us / pair.base_cpu_us - 1) for pair in pairs]
+
+
+def _change(percents: list[float]) -> str:
+    interval = median_interval(percents)
+    bracket = f"{interval[0]:+.1f} to {interval[1]:+.1f}" if interval else "too few pairs"
+    return f"{statistics.median(percents):+.1f} ({bracket})"
+
+
+def _pair_line(flood: str, pairs: list[Pair]) -> list[str]:
+    return [
+        flood,
+        str(len(pairs)),
+        number(statistics.median(pair.base_cpu_us for pair in pairs)),
+        number(statistics.median(pair.other_cpu_us for pair in pairs)),
+        _change(_cpu_changes(pairs)),
+        _change([100 * (pair.other_per_s / pair.base_per_s - 1) for pair in pairs]),
+    ]
+
+
+def _judge_pairs(flood: str, pairs: list[Pair], most_percent: float) -> Verdict:
+    interval = median_interval(changes := _cpu_changes(pairs))
+    is_clear = interval is not None and not interval[0] < most_percent <= interval[1]
+    return Verdict(
+        f"CPU per request, {flood}",
+        f"under +{most_percent:g}%",
+        _change(changes),
+        outcome(statistics.median(changes) < most_percent) if is_clear else "**undecided**",
     )

@@ -6,18 +6,16 @@
 
 use std::collections::HashSet;
 use std::net::{SocketAddr, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use kafka_protocol::messages::IncrementalAlterConfigsRequest;
-use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use serde_json::{Value, json};
 
-use crate::connection::{Call, PATIENCE, call, check, connect};
-use crate::measure::p99;
+use crate::connection::{PATIENCE, call, check, connect};
+use crate::measure::percentiles;
+use crate::threads::Stop;
 use crate::topic::{FIRST_KEY, Topic};
-use crate::{Result, batch, fetch, produce};
+use crate::{Result, batch, fetch, produce, threads};
 
 const VALUE_BYTES: usize = 1024;
 const RECORDS_PER_BATCH: u64 = 120;
@@ -26,21 +24,16 @@ const RECORDS_PER_KEY: u64 = 4;
 const SEGMENT_BYTES: u64 = 128 << 20;
 /// The last record is dated ahead by twice this, which rolls the segment: the active one is never cleaned.
 const SEGMENT_MS: i64 = 600_000;
-const TOPIC_RESOURCE: i8 = 2;
 
 const UNDISTURBED_FOR: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL: Duration = Duration::from_millis(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-impl Call for IncrementalAlterConfigsRequest {
-    const VERSION: i16 = 1;
-}
-
 pub fn run(broker: SocketAddr, log: &Topic, probed: &Topic, log_bytes: u64) -> Result<Value> {
     let socket = connect(broker)?;
-    set(&socket, log, "segment.bytes", SEGMENT_BYTES)?;
-    set(&socket, log, "segment.ms", SEGMENT_MS)?;
-    set(&socket, log, "min.cleanable.dirty.ratio", 0.01)?;
+    log.set(&socket, "segment.bytes", SEGMENT_BYTES)?;
+    log.set(&socket, "segment.ms", SEGMENT_MS)?;
+    log.set(&socket, "min.cleanable.dirty.ratio", 0.01)?;
     let (last_superseded, survivors) = fill(&socket, log, log_bytes)?;
     rustix::fs::sync();
 
@@ -50,7 +43,7 @@ pub fn run(broker: SocketAddr, log: &Topic, probed: &Topic, log_bytes: u64) -> R
     })?;
     let (elapsed, p99_during) = probe_during(broker, probed, || {
         let deadline = Instant::now() + PATIENCE;
-        set(&socket, log, "cleanup.policy", "compact")?;
+        log.set(&socket, "cleanup.policy", "compact")?;
         while fetch::holds(&socket, log, last_superseded)? {
             if Instant::now() > deadline {
                 return Err(format!("the log was not compacted within {PATIENCE:?}").into());
@@ -63,8 +56,8 @@ pub fn run(broker: SocketAddr, log: &Topic, probed: &Topic, log_bytes: u64) -> R
     fetch::read_back(broker, log, 1)?.expect_records(survivors)?;
     Ok(json!({
         "seconds": elapsed.as_secs_f64(),
-        "p99_before_ms": p99_before.as_secs_f64() * 1e3,
-        "p99_during_ms": p99_during.as_secs_f64() * 1e3,
+        "p99_before_ms": p99_before,
+        "p99_during_ms": p99_during,
     }))
 }
 
@@ -89,22 +82,18 @@ fn fill(socket: &TcpStream, log: &Topic, log_bytes: u64) -> Result<(i64, u64)> {
 }
 
 /// Runs `work` beside a steady producer. Returns how long it took, and the producer's p99 latency.
-fn probe_during(broker: SocketAddr, probed: &Topic, work: impl FnOnce() -> Result<()>) -> Result<(Duration, Duration)> {
-    let (socket, done) = (connect(broker)?, AtomicBool::new(false));
-    std::thread::scope(|scope| {
-        let prober = scope.spawn(|| probe(&socket, probed, &done));
-        let started = Instant::now();
-        let elapsed = work().map(|()| started.elapsed());
-        done.store(true, Ordering::Relaxed);
-        Ok((elapsed?, prober.join().map_err(|_| "the producer panicked")??))
-    })
+fn probe_during(broker: SocketAddr, probed: &Topic, work: impl FnOnce() -> Result<()>) -> Result<(Duration, Value)> {
+    let (socket, started) = (connect(broker)?, Instant::now());
+    let (latencies, elapsed) =
+        threads::beside(|stop| probe(&socket, probed, stop), |_| work().map(|()| started.elapsed()))?;
+    Ok((elapsed, percentiles(latencies)["p99_ms"].take()))
 }
 
 /// A late write is timed from when it was due, so a stall counts for every write that it held up.
-fn probe(socket: &TcpStream, probed: &Topic, done: &AtomicBool) -> Result<Duration> {
+fn probe(socket: &TcpStream, probed: &Topic, stop: &Stop) -> Result<Vec<Duration>> {
     let batch = batch::build(1, VALUE_BYTES);
     let (mut latencies, mut due) = (Vec::new(), Instant::now());
-    while latencies.is_empty() || !done.load(Ordering::Relaxed) {
+    while latencies.is_empty() || !stop.is_raised() {
         if let Some(early) = due.checked_duration_since(Instant::now()) {
             std::thread::sleep(early);
             due = Instant::now();
@@ -113,7 +102,7 @@ fn probe(socket: &TcpStream, probed: &Topic, done: &AtomicBool) -> Result<Durati
         latencies.push(due.elapsed());
         due += PROBE_INTERVAL;
     }
-    Ok(p99(latencies))
+    Ok(latencies)
 }
 
 /// Appends to partition 0, and returns the offset given.
@@ -121,14 +110,4 @@ fn write(socket: &TcpStream, topic: &Topic, batch: &Bytes) -> Result<i64> {
     let response = call(socket, &produce::request(topic, &[0], batch))?;
     let answer = produce::answers(&response, 1)?.next().ok_or("Produce was not answered")?;
     check("Produce", answer.error_code).map(|()| answer.base_offset)
-}
-
-fn set(socket: &TcpStream, topic: &Topic, key: &'static str, value: impl ToString) -> Result<()> {
-    let config = AlterableConfig::default().with_name(key.into()).with_value(Some(value.to_string().into()));
-    let resource = AlterConfigsResource::default()
-        .with_resource_type(TOPIC_RESOURCE)
-        .with_resource_name(topic.wire_name().0)
-        .with_configs(vec![config]);
-    let response = call(socket, &IncrementalAlterConfigsRequest::default().with_resources(vec![resource]))?;
-    response.responses.iter().try_for_each(|answer| check("IncrementalAlterConfigs", answer.error_code))
 }

@@ -1,7 +1,7 @@
 //! Frames, and blocking calls and retries for the steps that are not timed request by request.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError;
@@ -20,6 +20,10 @@ const MAX_REPLY_BYTES: usize = 16 << 20;
 /// A request, with the one version at which this client sends it.
 pub trait Call: Request {
     const VERSION: i16;
+}
+
+pub fn resolve(host: &str, port: i32) -> Result<SocketAddr> {
+    Ok((host, u16::try_from(port)?).to_socket_addrs()?.next().ok_or_else(|| format!("{host} has no address"))?)
 }
 
 pub fn connect(broker: SocketAddr) -> Result<TcpStream> {
@@ -52,6 +56,10 @@ pub fn decode<R: Call>(mut reply: &[u8]) -> Result<R::Response> {
 
 pub fn call<R: Call>(mut socket: &TcpStream, request: &R) -> Result<R::Response> {
     socket.write_all(&frame(request)?)?;
+    receive::<R>(socket)
+}
+
+pub fn receive<R: Call>(mut socket: &TcpStream) -> Result<R::Response> {
     let mut size = [0; SIZE_BYTES];
     socket.read_exact(&mut size)?;
     let size = u32::from_be_bytes(size) as usize;

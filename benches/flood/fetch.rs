@@ -5,18 +5,19 @@
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::ops::Range;
+use std::time::Instant;
 
 use bytes::Buf;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 
-use crate::Result;
 use crate::batch::{ATTRIBUTES_AT, CONTROL, HEADER_BYTES, LAST_OFFSET_DELTA_AT, PREFIX_BYTES, RECORD_COUNT_AT};
 use crate::connection::{Call, check, connect, frame};
 use crate::measure::{Measurement, Meter, Tally};
-use crate::replay::{Limit, Receiver, Stream, replay};
+use crate::replay::{IN_FLIGHT, Limit, Receiver, Stream, replay};
 use crate::skim::{Frame, Skimmer};
-use crate::topic::{Leader, Topic};
+use crate::topic::Topic;
+use crate::{Result, threads, tls};
 
 const PARTITION_MAX_BYTES: i32 = 1 << 20;
 /// The Java consumer's default.
@@ -30,39 +31,48 @@ impl Call for FetchRequest {
 type Frames = Vec<Vec<u8>>;
 
 pub struct Log {
-    /// Without transactions' markers.
-    pub records: u64,
+    /// Its records are counted without transactions' markers.
+    pub tally: Tally,
     /// For each reader, its broker and the requests that took its partitions from start to end.
     requests: Vec<(SocketAddr, Frames)>,
 }
 
 impl Log {
     pub fn expect_records(&self, expected: u64) -> Result<()> {
-        match self.records {
+        match self.tally.records {
             found if found == expected => Ok(()),
             found => Err(format!("the topic should hold {expected} records, but {found} were read back").into()),
         }
     }
 }
 
+pub struct Reply {
+    pub session_id: i32,
+    pub parts: Vec<Part>,
+}
+
 /// One partition's part of a reply.
-struct Part {
-    partition: i32,
+pub struct Part {
+    pub partition: i32,
     high_watermark: i64,
     /// The offsets of its whole batches, from first to last. `None` when there is no whole batch.
-    offsets: Option<Range<i64>>,
+    pub offsets: Option<Range<i64>>,
 }
 
 /// Reads every partition from offset 0 to its high watermark, dealt out among `readers` for each leader.
 pub fn read_back(broker: SocketAddr, topic: &Topic, readers: usize) -> Result<Log> {
-    let (mut tally, mut requests) = (Tally::default(), Vec::new());
-    for Leader { address, partitions } in topic.leaders(broker)? {
-        for reader in 0..readers {
-            let unread = partitions.iter().skip(reader).step_by(readers).map(|&index| (index, 0));
-            requests.push((address, read_to_end(address, topic, unread.collect(), &mut tally)?));
-        }
-    }
-    Ok(Log { records: tally.records, requests })
+    read_from(broker, topic, readers, &vec![0; topic.partitions as usize])
+}
+
+/// The same, from each partition's offset in `starts`. The readers work at the same time.
+pub fn read_from(broker: SocketAddr, topic: &Topic, readers: usize, starts: &[i64]) -> Result<Log> {
+    let read = threads::each(topic.dealt_out(broker, readers)?, |(leader, partitions)| {
+        let (unread, mut tally) = (partitions.iter().map(|&index| (index, starts[index as usize])), Tally::default());
+        let requests = read_to_end(leader, topic, unread.collect(), &mut tally)?;
+        Ok((tally, (leader, requests)))
+    })?;
+    let (tallies, requests): (Vec<_>, _) = read.into_iter().unzip();
+    Ok(Log { tally: tallies.into_iter().sum(), requests })
 }
 
 /// Returns the requests that it took.
@@ -73,7 +83,7 @@ fn read_to_end(leader: SocketAddr, topic: &Topic, mut unread: Vec<(i32, i64)>, t
         socket.write_all(&request)?;
         requests.push(request);
         let before = unread.clone();
-        for part in read_reply(skimmer.next_frame(&socket)?, tally)? {
+        for part in read_reply(skimmer.next_frame(&mut &socket)?, tally)?.parts {
             advance(&mut unread, part)?;
         }
         if unread == before {
@@ -103,7 +113,7 @@ fn advance(unread: &mut Vec<(i32, i64)>, part: Part) -> Result<()> {
 /// Whether partition 0 still has the batch that began at `offset`.
 pub fn holds(mut socket: &TcpStream, topic: &Topic, offset: i64) -> Result<bool> {
     socket.write_all(&frame(&request(topic, &[(0, offset)]))?)?;
-    let parts = read_reply(Skimmer::new().next_frame(socket)?, &mut Tally::default())?;
+    let parts = read_reply(Skimmer::new().next_frame(&mut socket)?, &mut Tally::default())?.parts;
     Ok(!parts.iter().flat_map(|part| &part.offsets).any(|offsets| offsets.start > offset))
 }
 
@@ -112,14 +122,34 @@ pub fn flood(log: &Log, limit: Limit, meter: Meter) -> Result<Measurement> {
     replay(streams.collect::<Result<_>>()?, limit, meter)
 }
 
+/// Each connection has a thread, because what rustls has buffered does not show in a poll.
+pub fn flood_over_tls(log: &Log, listener: &tls::Listener, limit: Limit, meter: Meter) -> Result<Measurement> {
+    let readers = log.requests.iter().map(|(_, frames)| Ok((listener.connect()?, frames.iter().cycle())));
+    let readers = readers.collect::<Result<Vec<_>>>()?;
+    meter.measure(|| {
+        let started = Instant::now();
+        let tallies = threads::each(readers, |(mut session, mut frames)| {
+            let (mut skimmer, mut tally, mut in_flight) = (Skimmer::new(), Tally::default(), 0);
+            loop {
+                let admitted = if started.elapsed() < limit.duration { IN_FLIGHT - in_flight } else { 0 };
+                frames.by_ref().take(admitted).try_for_each(|frame| session.send(frame))?;
+                let Some(still_in_flight) = (in_flight + admitted).checked_sub(1) else { return Ok(tally) };
+                read_reply(skimmer.next_frame(&mut session)?, &mut tally)?;
+                in_flight = still_in_flight;
+            }
+        })?;
+        Ok(tallies.into_iter().sum())
+    })
+}
+
 /// Blocks for one whole reply. That never idles the broker, which still has this one to send.
 impl Receiver for Skimmer {
-    fn receive(&mut self, socket: &TcpStream, tally: &mut Tally) -> Result<()> {
-        read_reply(self.next_frame(socket)?, tally).map(drop)
+    fn receive(&mut self, mut socket: &TcpStream, tally: &mut Tally) -> Result<()> {
+        read_reply(self.next_frame(&mut socket)?, tally).map(drop)
     }
 }
 
-fn request(topic: &Topic, next_offsets: &[(i32, i64)]) -> FetchRequest {
+pub fn request(topic: &Topic, next_offsets: &[(i32, i64)]) -> FetchRequest {
     let partitions = next_offsets.iter().map(|&(partition, offset)| {
         FetchPartition::default()
             .with_partition(partition)
@@ -127,15 +157,16 @@ fn request(topic: &Topic, next_offsets: &[(i32, i64)]) -> FetchRequest {
             .with_partition_max_bytes(PARTITION_MAX_BYTES)
     });
     let topic = FetchTopic::default().with_topic(topic.wire_name()).with_partitions(partitions.collect());
-    FetchRequest::default().with_max_bytes(REPLY_MAX_BYTES).with_topics(vec![topic])
+    let topics = Vec::from_iter((!next_offsets.is_empty()).then_some(topic));
+    FetchRequest::default().with_max_bytes(REPLY_MAX_BYTES).with_topics(topics)
 }
 
-fn read_reply(mut frame: Frame, tally: &mut Tally) -> Result<Vec<Part>> {
+pub fn read_reply(mut frame: Frame, tally: &mut Tally) -> Result<Reply> {
     frame.skip(4)?; // Correlation id.
     frame.skip_tagged_fields()?;
     frame.skip(4)?; // Throttle time.
     check("Fetch", i16::from_be_bytes(frame.take()?))?;
-    frame.skip(4)?; // Session id.
+    let session_id = i32::from_be_bytes(frame.take()?);
     let mut parts = Vec::new();
     for _ in 0..frame.length()? {
         let name_bytes = frame.length()?;
@@ -157,7 +188,7 @@ fn read_reply(mut frame: Frame, tally: &mut Tally) -> Result<Vec<Part>> {
     }
     frame.finish()?;
     tally.requests += 1;
-    Ok(parts)
+    Ok(Reply { session_id, parts })
 }
 
 /// A batch cut off by the size limit is of no use to a consumer, so it counts for nothing.

@@ -1,5 +1,7 @@
 //! Consumer groups: a flood of offset commits, and the time that a large classic group takes to form.
 
+use std::collections::HashMap;
+use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
@@ -13,15 +15,16 @@ use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartiti
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::{
     ConsumerProtocolAssignment, ConsumerProtocolSubscription, FindCoordinatorRequest, GroupId, HeartbeatRequest,
-    JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, OffsetCommitRequest, OffsetFetchRequest, SyncGroupRequest,
+    JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, OffsetCommitRequest, OffsetCommitResponse,
+    OffsetFetchRequest, SyncGroupRequest,
 };
 use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 
-use crate::Result;
-use crate::connection::{Call, Retries, call, check, connect, decode, frame};
+use crate::connection::{Call, Retries, call, check, connect, decode, frame, receive, resolve};
 use crate::measure::{Measurement, Meter, Tally};
 use crate::replay::{Limit, SmallReplies, Stream, replay};
 use crate::topic::Topic;
+use crate::{Result, threads};
 
 const COMMITTING_GROUPS: usize = 50;
 /// A client's 3 s would be all that the time to settle showed.
@@ -59,64 +62,101 @@ impl Call for LeaveGroupRequest {
     const VERSION: i16 = 5;
 }
 
-/// Returns once the group's coordinator exists and has loaded its state.
-fn await_coordinator(socket: &TcpStream, name: String) -> Result<GroupId> {
-    let (group, retries) = (GroupId(name.into()), Retries::start());
+/// Returns the group's coordinator, once that exists and has loaded its state.
+fn await_coordinator(broker: SocketAddr, name: String) -> Result<(SocketAddr, GroupId)> {
+    let (socket, group, retries) = (connect(broker)?, GroupId(name.into()), Retries::start());
     let find = FindCoordinatorRequest::default().with_key(group.0.clone());
-    while !retries.succeeded("FindCoordinator", call(socket, &find)?.error_code)? {}
+    let coordinator = loop {
+        let found = call(&socket, &find)?;
+        if retries.succeeded("FindCoordinator", found.error_code)? {
+            break resolve(&found.host, found.port)?;
+        }
+    };
+    let socket = connect(coordinator)?;
     let fetch = OffsetFetchRequest::default().with_group_id(group.clone()).with_topics(None);
-    while !retries.succeeded("OffsetFetch", call(socket, &fetch)?.error_code)? {}
-    Ok(group)
+    while !retries.succeeded("OffsetFetch", call(&socket, &fetch)?.error_code)? {}
+    Ok((coordinator, group))
+}
+
+fn commit(group: GroupId, topic: &Topic, offsets: impl Iterator<Item = (i32, i64)>) -> Result<Vec<u8>> {
+    let partitions = offsets.map(|(index, offset)| {
+        OffsetCommitRequestPartition::default().with_partition_index(index).with_committed_offset(offset)
+    });
+    let offsets =
+        OffsetCommitRequestTopic::default().with_name(topic.wire_name()).with_partitions(partitions.collect());
+    frame(&OffsetCommitRequest::default().with_group_id(group).with_topics(vec![offsets]))
+}
+
+/// Returns how many offsets were committed.
+fn check_commit(response: &OffsetCommitResponse) -> Result<u64> {
+    let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
+    partitions.map(|partition| check("OffsetCommit", partition.error_code).map(|()| 1)).sum()
+}
+
+/// Commits a consumer's offsets without making it wait, as auto-commit does.
+pub struct Committer<'a> {
+    coordinator: TcpStream,
+    group: GroupId,
+    topic: &'a Topic,
+    is_unanswered: bool,
+}
+
+impl<'a> Committer<'a> {
+    pub fn find(broker: SocketAddr, group: String, topic: &'a Topic) -> Result<Self> {
+        let (coordinator, group) = await_coordinator(broker, group)?;
+        Ok(Self { coordinator: connect(coordinator)?, group, topic, is_unanswered: false })
+    }
+
+    pub fn send(&mut self, offsets: &HashMap<i32, i64>) -> Result<()> {
+        self.check_last()?;
+        let offsets = offsets.iter().map(|(&partition, &offset)| (partition, offset));
+        self.coordinator.write_all(&commit(self.group.clone(), self.topic, offsets)?)?;
+        self.is_unanswered = true;
+        Ok(())
+    }
+
+    pub fn check_last(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_unanswered) {
+            check_commit(&receive::<OffsetCommitRequest>(&self.coordinator)?)?;
+        }
+        Ok(())
+    }
 }
 
 /// Each connection commits every partition of `topic`, over and over, for a group of its own.
 pub fn commit_flood(broker: SocketAddr, topic: &Topic, limit: Limit, meter: Meter) -> Result<Measurement> {
-    let socket = connect(broker)?;
-    let partitions = (0..topic.partitions)
-        .map(|index| OffsetCommitRequestPartition::default().with_partition_index(index).with_committed_offset(1));
-    let offsets =
-        OffsetCommitRequestTopic::default().with_name(topic.wire_name()).with_partitions(partitions.collect());
-    let mut frames = Vec::new();
+    let mut routes = Vec::new();
     for index in 0..COMMITTING_GROUPS {
-        let group = await_coordinator(&socket, format!("flood-commits-{index}"))?;
-        frames.push(frame(&OffsetCommitRequest::default().with_group_id(group).with_topics(vec![offsets.clone()]))?);
+        let (coordinator, group) = await_coordinator(broker, format!("flood-commits-{index}"))?;
+        routes.push((coordinator, [commit(group, topic, (0..topic.partitions).map(|index| (index, 1)))?]));
     }
     let count = |reply: &[u8], tally: &mut Tally| {
-        for partition in decode::<OffsetCommitRequest>(reply)?.topics.iter().flat_map(|topic| &topic.partitions) {
-            check("OffsetCommit", partition.error_code)?;
-            tally.records += 1;
-        }
+        tally.records += check_commit(&decode::<OffsetCommitRequest>(reply)?)?;
         Ok(())
     };
-    let streams = frames.chunks(1).map(|own| Stream::open(broker, own, 0, SmallReplies::new(count)));
+    let streams = routes.iter().map(|(coordinator, own)| Stream::open(*coordinator, own, 0, SmallReplies::new(count)));
     replay(streams.collect::<Result<_>>()?, limit, meter)
 }
 
 /// Starts one member for each partition, all at once, and times them until each holds its one.
 pub fn settle(broker: SocketAddr, topic: &Topic) -> Result<Duration> {
-    let socket = connect(broker)?;
     // Work left from a new topic or from the group before would count against this one.
     std::thread::sleep(BEFORE_JOINING);
-    let group = await_coordinator(&socket, format!("flood-{:08x}", fastrand::u32(..)))?;
+    let (coordinator, group) = await_coordinator(broker, format!("flood-{:08x}", fastrand::u32(..)))?;
     let mut members = (0..topic.partitions)
-        .map(|_| Ok(Member { socket: connect(broker)?, group: &group, topic, id: StrBytes::default() }))
+        .map(|_| Ok(Member { socket: connect(coordinator)?, group: &group, topic, id: StrBytes::default() }))
         .collect::<Result<Vec<_>>>()?;
 
     let start = Barrier::new(members.len());
-    let spans = std::thread::scope(|scope| {
-        let threads = Vec::from_iter(members.iter_mut().map(|member| {
-            scope.spawn(|| {
-                start.wait();
-                let started = Instant::now();
-                member.take_part().map(|()| started..Instant::now())
-            })
-        }));
-        threads.into_iter().map(|thread| thread.join().map_err(|_| "a member panicked")?).collect::<Result<Vec<_>>>()
+    let spans = threads::each(&mut members, |member| {
+        start.wait();
+        let started = Instant::now();
+        member.take_part().map(|()| started..Instant::now())
     })?;
 
     let leaving = members.iter().map(|member| MemberIdentity::default().with_member_id(member.id.clone()));
     let leave = LeaveGroupRequest::default().with_group_id(group.clone()).with_members(leaving.collect());
-    check("LeaveGroup", call(&socket, &leave)?.error_code)?;
+    check("LeaveGroup", call(&connect(coordinator)?, &leave)?.error_code)?;
     let (first, last) = (spans.iter().map(|span| span.start).min(), spans.iter().map(|span| span.end).max());
     Ok(first.zip(last).map(|(first, last)| last - first).unwrap_or_default())
 }

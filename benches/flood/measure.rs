@@ -1,5 +1,6 @@
 //! What a flood achieved, and what it cost the client and the broker.
 
+use std::iter::Sum;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -13,6 +14,16 @@ pub struct Tally {
     pub records: u64,
     /// Of whole record batches, headers included.
     pub bytes: u64,
+}
+
+impl Sum for Tally {
+    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
+        tallies.fold(Self::default(), |sum, next| Self {
+            requests: sum.requests + next.requests,
+            records: sum.records + next.records,
+            bytes: sum.bytes + next.bytes,
+        })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -60,9 +71,12 @@ impl Measurement {
     }
 }
 
-pub fn p99(mut latencies: Vec<Duration>) -> Duration {
-    latencies.sort();
-    latencies.get(latencies.len() * 99 / 100).copied().unwrap_or_default()
+/// In milliseconds, and null without latencies.
+pub fn percentiles(latencies: impl IntoIterator<Item = Duration>) -> Value {
+    let mut latencies = Vec::from_iter(latencies);
+    latencies.sort_unstable();
+    let at = |per_mille: usize| latencies.get(latencies.len() * per_mille / 1000).map(|it| it.as_secs_f64() * 1e3);
+    json!({ "p50_ms": at(500), "p99_ms": at(990), "p999_ms": at(999) })
 }
 
 /// User and system time of all of a process's threads, ended ones and io_uring workers included.

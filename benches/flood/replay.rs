@@ -14,11 +14,11 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
-use crate::Result;
 use crate::connection::{PATIENCE, SIZE_BYTES, connect};
 use crate::measure::{Measurement, Meter, Tally};
+use crate::{Result, threads};
 
-const IN_FLIGHT: usize = 5;
+pub const IN_FLIGHT: usize = 5;
 const INBOX_BYTES: usize = 64 << 10;
 
 /// Sending stops at whichever comes first.
@@ -26,6 +26,8 @@ const INBOX_BYTES: usize = 64 << 10;
 pub struct Limit {
     pub duration: Duration,
     pub bytes: u64,
+    /// The connections are divided between this many.
+    pub threads: usize,
 }
 
 /// Reads and checks the replies of one connection.
@@ -80,7 +82,21 @@ impl<'a, R> Stream<'a, R> {
     }
 }
 
-pub fn replay<R: Receiver>(mut streams: Vec<Stream<R>>, limit: Limit, meter: Meter) -> Result<Measurement> {
+pub fn replay<R: Receiver + Send>(streams: Vec<Stream<R>>, limit: Limit, meter: Meter) -> Result<Measurement> {
+    meter.measure(|| drive(streams, limit))
+}
+
+pub fn drive<R: Receiver + Send>(streams: Vec<Stream<R>>, limit: Limit) -> Result<Tally> {
+    let count = limit.threads.min(streams.len());
+    let mut shares = Vec::from_iter((0..count).map(|_| Vec::new()));
+    for (index, stream) in streams.into_iter().enumerate() {
+        shares[index % count].push(stream);
+    }
+    let tallies = threads::each(shares, |share| drive_here(share, limit.duration, limit.bytes / count as u64))?;
+    Ok(tallies.into_iter().sum())
+}
+
+fn drive_here<R: Receiver>(mut streams: Vec<Stream<R>>, duration: Duration, bytes: u64) -> Result<Tally> {
     let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     for (index, stream) in streams.iter().enumerate() {
         epoll::add(&poller, &stream.socket, EventData::new_u64(index as u64), stream.interest)?;
@@ -88,42 +104,40 @@ pub fn replay<R: Receiver>(mut streams: Vec<Stream<R>>, limit: Limit, meter: Met
     let mut events = Vec::with_capacity(streams.len());
     let patience = PATIENCE.try_into()?;
 
-    meter.measure(|| {
-        let (started, mut tally) = (Instant::now(), Tally::default());
-        loop {
-            let admitting = started.elapsed() < limit.duration && tally.bytes < limit.bytes;
-            if !admitting && streams.iter().all(|stream| stream.answered == stream.admitted) {
-                return Ok(tally);
+    let (started, mut tally) = (Instant::now(), Tally::default());
+    loop {
+        let admitting = started.elapsed() < duration && tally.bytes < bytes;
+        if !admitting && streams.iter().all(|stream| stream.answered == stream.admitted) {
+            return Ok(tally);
+        }
+        match epoll::wait(&poller, spare_capacity(&mut events), Some(&patience)) {
+            Ok(0) => return Err(format!("the broker was silent for {PATIENCE:?}").into()),
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        for epoll::Event { flags, data, .. } in events.drain(..) {
+            let stream = &mut streams[data.u64() as usize];
+            if flags != EventFlags::OUT {
+                let before = tally.requests;
+                stream.receiver.receive(&stream.socket, &mut tally)?;
+                stream.answered += (tally.requests - before) as usize;
             }
-            match epoll::wait(&poller, spare_capacity(&mut events), Some(&patience)) {
-                Ok(0) => return Err(format!("the broker was silent for {PATIENCE:?}").into()),
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(error) => return Err(error.into()),
+            if stream.answered > stream.sent {
+                return Err("the broker answered a request that was not sent".into());
             }
-            for epoll::Event { flags, data, .. } in events.drain(..) {
-                let stream = &mut streams[data.u64() as usize];
-                if flags != EventFlags::OUT {
-                    let before = tally.requests;
-                    stream.receiver.receive(&stream.socket, &mut tally)?;
-                    stream.answered += (tally.requests - before) as usize;
-                }
-                if stream.answered > stream.sent {
-                    return Err("the broker answered a request that was not sent".into());
-                }
-                if admitting {
-                    stream.admitted = stream.answered + IN_FLIGHT;
-                }
-                stream.send()?;
+            if admitting {
+                stream.admitted = stream.answered + IN_FLIGHT;
+            }
+            stream.send()?;
 
-                let blocked = stream.sent < stream.admitted;
-                let interest = if blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-                if interest != stream.interest {
-                    stream.interest = interest;
-                    epoll::modify(&poller, &stream.socket, data, interest)?;
-                }
+            let blocked = stream.sent < stream.admitted;
+            let interest = if blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+            if interest != stream.interest {
+                stream.interest = interest;
+                epoll::modify(&poller, &stream.socket, data, interest)?;
             }
         }
-    })
+    }
 }
 
 /// Receives replies that are small enough to read whole, and hands each to `check` without its size.

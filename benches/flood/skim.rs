@@ -2,7 +2,6 @@
 //!
 //! It never reads past the frame's end, so a socket with a reply waiting always polls as readable.
 
-use std::io::Read;
 use std::net::TcpStream;
 
 use rustix::net::{RecvFlags, recv};
@@ -16,6 +15,18 @@ const BUFFER_BYTES: usize = 1 << 20;
 const SHORTEST_DISCARD_BYTES: usize = 8 << 10;
 const SHORT_READ_BYTES: usize = 256;
 
+/// Where frames come from.
+pub trait Source {
+    /// Blocks for at least one byte, and returns 0 at the end. With `discard` it need not fill `buffer`.
+    fn receive(&mut self, buffer: &mut [u8], discard: bool) -> Result<usize>;
+}
+
+impl Source for &TcpStream {
+    fn receive(&mut self, buffer: &mut [u8], discard: bool) -> Result<usize> {
+        Ok(recv(*self, buffer, if discard { RecvFlags::TRUNC } else { RecvFlags::empty() })?.0)
+    }
+}
+
 pub struct Skimmer {
     buffer: Vec<u8>,
     start: usize,
@@ -28,7 +39,7 @@ pub struct Skimmer {
 
 pub struct Frame<'a> {
     skimmer: &'a mut Skimmer,
-    socket: &'a TcpStream,
+    source: &'a mut dyn Source,
 }
 
 impl Skimmer {
@@ -37,21 +48,22 @@ impl Skimmer {
     }
 
     /// Blocks until the next frame begins. The caller must `finish` it.
-    pub fn next_frame<'a>(&'a mut self, mut socket: &'a TcpStream) -> Result<Frame<'a>> {
-        let mut size = [0; SIZE_BYTES];
-        socket.read_exact(&mut size).map_err(|error| format!("no reply from the broker: {error}"))?;
-        self.unreceived_bytes = u32::from_be_bytes(size) as usize;
-        self.read_ahead_bytes = SHORT_READ_BYTES;
-        Ok(Frame { skimmer: self, socket })
+    pub fn next_frame<'a>(&'a mut self, source: &'a mut dyn Source) -> Result<Frame<'a>> {
+        (self.unreceived_bytes, self.read_ahead_bytes) = (SIZE_BYTES, SIZE_BYTES);
+        let mut frame = Frame { skimmer: self, source };
+        let size = frame.take().map_err(|error| format!("no reply from the broker: {error}"))?;
+        frame.skimmer.unreceived_bytes = u32::from_be_bytes(size) as usize;
+        frame.skimmer.read_ahead_bytes = SHORT_READ_BYTES;
+        Ok(frame)
     }
 
     /// Receives between one and `most_bytes` bytes at `end`.
-    fn receive(&mut self, socket: &TcpStream, most_bytes: usize, flags: RecvFlags) -> Result<usize> {
+    fn receive(&mut self, source: &mut dyn Source, most_bytes: usize, discard: bool) -> Result<usize> {
         if self.unreceived_bytes == 0 {
             return Err("a reply is shorter than its fields".into());
         }
         let most_bytes = most_bytes.min(self.unreceived_bytes).min(BUFFER_BYTES - self.end);
-        let (received_bytes, _) = recv(socket, &mut self.buffer[self.end..][..most_bytes], flags)?;
+        let received_bytes = source.receive(&mut self.buffer[self.end..][..most_bytes], discard)?;
         if received_bytes == 0 {
             return Err("the broker closed a connection".into());
         }
@@ -59,10 +71,10 @@ impl Skimmer {
         Ok(received_bytes)
     }
 
-    fn read_more(&mut self, socket: &TcpStream) -> Result<()> {
+    fn read_more(&mut self, source: &mut dyn Source) -> Result<()> {
         self.buffer.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
-        self.end += self.receive(socket, self.read_ahead_bytes, RecvFlags::empty())?;
+        self.end += self.receive(source, self.read_ahead_bytes, false)?;
         self.read_ahead_bytes = (self.read_ahead_bytes * 2).min(BUFFER_BYTES);
         Ok(())
     }
@@ -76,7 +88,7 @@ impl Frame<'_> {
                 skimmer.start += N;
                 return Ok(bytes);
             }
-            skimmer.read_more(self.socket)?;
+            skimmer.read_more(self.source)?;
         }
     }
 
@@ -86,9 +98,9 @@ impl Frame<'_> {
             bytes -= skimmer.end - skimmer.start;
             (skimmer.start, skimmer.end) = (0, 0);
             if bytes < SHORTEST_DISCARD_BYTES {
-                skimmer.read_more(self.socket)?;
+                skimmer.read_more(self.source)?;
             } else {
-                bytes -= skimmer.receive(self.socket, bytes, RecvFlags::TRUNC)?;
+                bytes -= skimmer.receive(self.source, bytes, true)?;
                 skimmer.read_ahead_bytes = SHORT_READ_BYTES;
             }
         }

@@ -1,14 +1,19 @@
 //! Creating a topic, finding its leaders, getting a first write into each partition, and deleting it.
 
 use std::collections::BTreeSet;
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream};
 
 use clap::Args;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest, MetadataRequest, TopicName};
+use kafka_protocol::messages::{
+    CreateTopicsRequest, DeleteTopicsRequest, IncrementalAlterConfigsRequest, ListOffsetsRequest, MetadataRequest,
+    TopicName,
+};
 
-use crate::connection::{Call, PATIENCE_MS, Retries, call, check, connect};
+use crate::connection::{Call, PATIENCE_MS, Retries, call, check, connect, resolve};
 use crate::{Error, Result, batch, produce};
 
 const MAX_PARTITIONS: i64 = 1_000_000;
@@ -17,6 +22,17 @@ const PARTITIONS_PER_WRITE: usize = 500;
 pub const FIRST_KEY: u64 = u64::MAX;
 const FIRST_VALUE_BYTES: usize = 100;
 const BROKERS_DEFAULT: i16 = -1;
+const TOPIC_RESOURCE: i8 = 2;
+const EARLIEST: i64 = -2;
+const CONSUMER: i32 = -1;
+
+impl Call for IncrementalAlterConfigsRequest {
+    const VERSION: i16 = 1;
+}
+
+impl Call for ListOffsetsRequest {
+    const VERSION: i16 = 7;
+}
 
 impl Call for CreateTopicsRequest {
     const VERSION: i16 = 7;
@@ -107,10 +123,51 @@ impl Topic {
     /// Fails unless every partition has a leader.
     pub fn leaders(&self, broker: SocketAddr) -> Result<Vec<Leader>> {
         let leaders = self.known_leaders(&connect(broker)?)?;
+        if leaders.iter().flat_map(|leader| &leader.partitions).any(|index| !(0..self.partitions).contains(index)) {
+            return Err(format!("{} has more than {} partitions", self.name, self.partitions).into());
+        }
         match leaders.iter().map(|leader| leader.partitions.len()).sum::<usize>() {
             led if led == self.partitions as usize => Ok(leaders),
             led => Err(format!("{led} partitions of {} have a leader, not {}", self.name, self.partitions).into()),
         }
+    }
+
+    /// Divides each leader's partitions into at most `hands` sets, none of them empty.
+    pub fn dealt_out(&self, broker: SocketAddr, hands: usize) -> Result<Vec<(SocketAddr, Vec<i32>)>> {
+        let mut dealt = Vec::new();
+        for Leader { address, partitions } in self.leaders(broker)? {
+            let hand = |first| (address, partitions.iter().copied().skip(first).step_by(hands).collect());
+            dealt.extend((0..hands.min(partitions.len())).map(hand));
+        }
+        Ok(dealt)
+    }
+
+    /// Each partition's first offset that retention has left.
+    pub fn start_offsets(&self, broker: SocketAddr) -> Result<Vec<i64>> {
+        let mut starts = vec![0; self.partitions as usize];
+        for Leader { address, partitions } in self.leaders(broker)? {
+            let earliest = |index| ListOffsetsPartition::default().with_partition_index(index).with_timestamp(EARLIEST);
+            let topic = ListOffsetsTopic::default()
+                .with_name(self.wire_name())
+                .with_partitions(partitions.into_iter().map(earliest).collect());
+            let request = ListOffsetsRequest::default().with_replica_id(CONSUMER.into()).with_topics(vec![topic]);
+            for answer in call(&connect(address)?, &request)?.topics.iter().flat_map(|topic| &topic.partitions) {
+                check("ListOffsets", answer.error_code)?;
+                let start = starts.get_mut(answer.partition_index as usize);
+                *start.ok_or("ListOffsets was answered for a partition that it did not name")? = answer.offset;
+            }
+        }
+        Ok(starts)
+    }
+
+    pub fn set(&self, socket: &TcpStream, key: &'static str, value: impl ToString) -> Result<()> {
+        let config = AlterableConfig::default().with_name(key.into()).with_value(Some(value.to_string().into()));
+        let resource = AlterConfigsResource::default()
+            .with_resource_type(TOPIC_RESOURCE)
+            .with_resource_name(self.wire_name().0)
+            .with_configs(vec![config]);
+        let response = call(socket, &IncrementalAlterConfigsRequest::default().with_resources(vec![resource]))?;
+        response.responses.iter().try_for_each(|answer| check("IncrementalAlterConfigs", answer.error_code))
     }
 
     fn known_leaders(&self, socket: &TcpStream) -> Result<Vec<Leader>> {
@@ -122,8 +179,7 @@ impl Topic {
             let mut partitions =
                 Vec::from_iter(all.filter(|it| it.leader_id == broker.node_id).map(|it| it.partition_index));
             partitions.sort();
-            let address = (broker.host.as_str(), u16::try_from(broker.port)?).to_socket_addrs()?.next();
-            let address = address.ok_or_else(|| format!("{} has no address", broker.host))?;
+            let address = resolve(&broker.host, broker.port)?;
             leaders.extend((!partitions.is_empty()).then_some(Leader { address, partitions }));
         }
         Ok(leaders)

@@ -9,9 +9,9 @@ use kafka_protocol::messages::{
 use serde_json::Value;
 
 use crate::connection::{Call, Retries, call, connect};
-use crate::measure::{Meter, Tally, p99};
+use crate::measure::{Meter, Tally, percentiles};
 use crate::topic::Topic;
-use crate::{Result, batch, fetch, produce};
+use crate::{Result, batch, fetch, produce, threads};
 
 /// Each has a thread, a connection and a partition of its own.
 pub const PRODUCERS: i32 = 32;
@@ -32,17 +32,12 @@ pub fn flood(broker: SocketAddr, topic: &Topic, duration: Duration, meter: Meter
     let (producers, mut commits) = (producers.collect::<Result<Vec<_>>>()?, Vec::new());
     let measured = meter.measure(|| {
         let deadline = Instant::now() + duration;
-        std::thread::scope(|scope| {
-            let threads = Vec::from_iter(producers.into_iter().map(|it| scope.spawn(move || it.run(topic, deadline))));
-            for thread in threads {
-                commits.extend(thread.join().map_err(|_| "a producer panicked")??);
-            }
-            Ok(Tally { requests: commits.len() as u64, records: commits.len() as u64, bytes: 0 })
-        })
+        commits.extend(threads::each(producers, |producer| producer.run(topic, deadline))?.into_iter().flatten());
+        Ok(Tally { requests: commits.len() as u64, records: commits.len() as u64, bytes: 0 })
     })?;
     fetch::read_back(broker, topic, 1)?.expect_records(measured.tally.records + topic.partitions as u64)?;
     let mut report = measured.to_json();
-    report["commit_p99_ms"] = (p99(commits).as_secs_f64() * 1e3).into();
+    report["commit_p99_ms"] = percentiles(commits)["p99_ms"].take();
     Ok(report)
 }
 

@@ -12,7 +12,7 @@ from cluster import Node
 from comparison import machine
 from comparison.broker import Broker
 from comparison.machine import MeasurementError
-from comparison.model import Figure, Sample, Scale, Suite, Target
+from comparison.model import FULL, Figure, Sample, Scale, Suite, Target
 from comparison.suites.floods import flood
 from comparison.suites.lifecycle import MANY_PARTITIONS
 from comparison.suites.replication import NODES
@@ -139,6 +139,7 @@ ONE_PARTITION = Suite(
     },
     targets=[Target(STALL, "at most", 0.125)],
     warm_up_cost=None,
+    turn_s=25,
     nodes=NODES,
 )
 MANY = Suite(
@@ -147,6 +148,7 @@ MANY = Suite(
     workloads={"many-leaders": many_partitions},
     targets=[Target(STALL, "at most", 2, relative_to=STALL_WITH_ONE)],
     warm_up_cost=None,
+    turn_s=20,
     nodes=NODES,
     includes_apache=False,
     # The producer's wait is mostly a whole number of its own pauses between retries.
@@ -158,6 +160,7 @@ SATURATION = Suite(
     workloads={"saturation": saturation},
     targets=[Target(FALSE_FAILOVERS, "at most", 0)],
     warm_up_cost=None,
+    turn_s=FULL.saturation_s,
     nodes=NODES,
     includes_apache=False,
     is_repeated=False,

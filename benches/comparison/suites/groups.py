@@ -2,13 +2,14 @@
 
 from comparison.broker import Broker
 from comparison.model import CLIENT_CPU, Figure, Sample, Scale, Suite, Target
+from comparison.suites.floods import client_percent
 
 MEMBERS = 200
 # One group settles in a few heartbeats, so a single time is mostly luck.
 GROUPS_PER_SAMPLE = 5
 COMPACTED_MIB = 1024
 
-COMMIT_RATE = Figure("Commits/s")
+COMMIT_RATE = Figure("Commits/s", more_is_better=True)
 COMMIT_CPU = Figure("Broker CPU µs per commit")
 SETTLE_TIME = Figure("First join until each member holds a partition, ms")
 COMPACTION_TIME = Figure("Compaction, s/GiB")
@@ -18,11 +19,11 @@ P99_GROWTH = Figure("Produce p99, meanwhile / before", compared=False)
 
 
 def commits(broker: Broker, scale: Scale) -> Sample:
-    report = broker.flood("commits", "--seconds", scale.flood_s, "--broker-pid", *broker.pids)
+    report = broker.load("commits", "--seconds", scale.flood_s)
     return {
         COMMIT_RATE: report["requests_per_s"],
         COMMIT_CPU: 1e6 * report["broker_cpu_share"] / report["requests_per_s"],
-        CLIENT_CPU: 100 * report["client_cpu_share"],
+        CLIENT_CPU: client_percent(report["client_cpu_share"]),
     }
 
 
@@ -48,6 +49,7 @@ COMMITS = Suite(
     workloads={"commits": commits},
     targets=[Target(COMMIT_RATE, "at least", 3)],
     warm_up_cost=COMMIT_CPU,
+    turn_s=3,
 )
 SETTLE = Suite(
     name="settle",
@@ -55,6 +57,7 @@ SETTLE = Suite(
     workloads={"settle": settle},
     targets=[Target(SETTLE_TIME, "at most", 1)],
     warm_up_cost=SETTLE_TIME,
+    turn_s=3,
 )
 COMPACTION = Suite(
     name="compaction",
@@ -62,4 +65,6 @@ COMPACTION = Suite(
     workloads={"compaction": compaction},
     targets=[Target(COMPACTION_TIME, "at most", 1), Target(P99_GROWTH, "at most", 2)],
     warm_up_cost=COMPACTION_TIME,
+    turn_s=10,
+    needs_host=True,
 )

@@ -4,7 +4,8 @@ import json
 import subprocess
 import time
 
-from comparison.broker import FLOOD, Broker
+from comparison import machine
+from comparison.broker import Broker
 from comparison.machine import MeasurementError
 from comparison.model import Figure, Sample, Scale, Suite, Target
 
@@ -24,12 +25,12 @@ def launch_until_written(broker: Broker, *arguments: str) -> tuple[float, int]:
 
     Returns the seconds until every partition acknowledged a write, and the lowest offset given.
     """
-    command = [str(FLOOD), "--bootstrap", broker.node.address, "write-each", *arguments]
+    command = [str(machine.setup.flood), "--bootstrap", broker.address, "write-each", *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as client:
         try:
             time.sleep(CLIENT_HEAD_START_S)
             launched_at_s = time.time()
-            broker.node.launch()
+            broker.launch()
             while client.poll() is None:
                 broker.check_running()
                 time.sleep(0.1)
@@ -75,6 +76,7 @@ START = Suite(
         Target(IDLE_CPU, "at most", 1),
     ],
     warm_up_cost=None,
+    turn_s=8,
 )
 PARTITIONS = Suite(
     name="partitions",
@@ -82,4 +84,5 @@ PARTITIONS = Suite(
     workloads={"partitions": partitions},
     targets=[Target(CREATE, "at most", 0.1), Target(RESTART, "at most", 0.1)],
     warm_up_cost=None,
+    turn_s=30,
 )

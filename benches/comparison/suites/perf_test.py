@@ -1,19 +1,31 @@
-"""Apache's own load tools. They saturate their core first, so the broker's CPU tells most."""
+"""Apache's own load tools. They saturate their core first, so the broker's CPU tells most.
+
+Each of the load's cores runs a producer. With lz4 and zstd the payloads are JSON, and MiB/s and GiB
+count the records before compression.
+"""
 
 import os
-import random
 import re
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from comparison import machine
+from comparison import machine, tools
 from comparison.broker import Broker
 from comparison.machine import MeasurementError
-from comparison.model import BROKER_CPU, THROUGHPUT, Sample, Scale, Suite, Target
+from comparison.model import BROKER_CPU, CLIENT_CPU, THROUGHPUT, Sample, Scale, Suite, Target
+from comparison.suites.floods import client_percent
 
 PARTITIONS = 12
-PAYLOADS = 1000
 CONSUMED_MIB = 1024
-PRODUCER_SUMMARY = re.compile(r"^\d+ records sent, ([\d.,]+) records/sec.* 99\.9th", re.MULTILINE)
+PRODUCER_SUMMARY = re.compile(r"^\d+ records sent, ([\d.]+) records/sec.* 99\.9th", re.MULTILINE)
+TLS_PROPERTIES = [
+    "security.protocol=SSL",
+    "ssl.enabled.protocols=TLSv1.3",
+    "ssl.cipher.suites=TLS_AES_256_GCM_SHA384",
+    "ssl.truststore.type=PEM",
+]
 
 
 @dataclass(frozen=True)
@@ -22,34 +34,46 @@ class Produce:
     records: int
     properties: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
+    compression: str | None = None
+    over_tls: bool = False
 
     def __call__(self, broker: Broker, scale: Scale) -> Sample:
-        records = int(self.records * scale.share)
-        # Without a file the tool draws every byte of every record at random, and measures that.
-        payloads = broker.node.folder / "payloads.txt"
-        draw = random.Random(0)
-        lines = (draw.randbytes(self.value_bytes // 2).hex() for _ in range(PAYLOADS))
-        payloads.write_text("\n".join(lines))
+        records, producers = int(self.records * scale.share), len(machine.setup.load_cores)
+        partitions = PARTITIONS * machine.setup.scale
+        payloads = tools.write_payloads(broker.folder, self.value_bytes, bool(self.compression))
+        properties = ["acks=all", *self.properties]
+        if self.compression:
+            properties.append(f"compression.type={self.compression}")
+        if self.over_tls:
+            properties += [*TLS_PROPERTIES, f"ssl.truststore.location={broker.certificate}"]
 
-        with broker.topic(PARTITIONS) as topic:
-            cpu_before_s = broker.cpu_seconds()
+        def records_per_s(topic: str) -> float:
             output = broker.tool(
                 "kafka-producer-perf-test",
                 *("--topic", topic, "--num-records", records, "--throughput", -1, *self.options),
-                *("--payload-file", payloads, "--command-property", "acks=all", *self.properties),
+                *("--payload-file", payloads, "--command-property", *properties),
+                over_tls=self.over_tls,
             )
-            cpu_s = broker.cpu_seconds() - cpu_before_s
-            stored = broker.flood("count", "--topic", topic, "--partitions", PARTITIONS)["records"]
+            if not (summary := PRODUCER_SUMMARY.search(output)):
+                raise MeasurementError(f"kafka-producer-perf-test printed no summary:\n{output}")
+            return float(summary[1])
 
-        if stored - PARTITIONS != records:
-            raise MeasurementError(f"{records} records were sent, {stored - PARTITIONS} read back")
-        if not (summary := PRODUCER_SUMMARY.search(output)):
-            raise MeasurementError(f"kafka-producer-perf-test printed no summary:\n{output}")
-        records_per_s = float(summary[1].replace(",", "."))
+        with broker.topic(partitions) as topic, ThreadPoolExecutor(producers) as pool:
+            before = [time.monotonic(), broker.cpu_seconds(), _tools_cpu_seconds()]
+            rate = sum(pool.map(records_per_s, [topic] * producers))
+            after = [time.monotonic(), broker.cpu_seconds(), _tools_cpu_seconds()]
+            broker.expect_records(topic, partitions, records * producers)
+        elapsed_s, cpu_s, client_cpu_s = (b - a for a, b in zip(before, after, strict=True))
         return {
-            THROUGHPUT: records_per_s * self.value_bytes / machine.MIB,
-            BROKER_CPU: cpu_s / (records * self.value_bytes / machine.GIB),
+            THROUGHPUT: rate * self.value_bytes / machine.MIB,
+            BROKER_CPU: cpu_s / (records * producers * self.value_bytes / machine.GIB),
+            CLIENT_CPU: client_percent(client_cpu_s / elapsed_s),
         }
+
+
+def _tools_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def consume(broker: Broker, scale: Scale) -> Sample:
@@ -66,15 +90,8 @@ def consume(broker: Broker, scale: Scale) -> Sample:
             "kafka-consumer-perf-test", "--topic", topic, "--group", topic, "--num-records", records
         )
         cpu_s = broker.cpu_seconds() - cpu_before_s
-
-    lines = output.splitlines()
-    summary = dict(zip(lines[0].split(", "), lines[-1].split(", "), strict=False))
-    if summary.get("data.consumed.in.nMsg") != str(records):
-        raise MeasurementError(
-            f"kafka-consumer-perf-test did not read {records} records:\n{output}"
-        )
     return {
-        THROUGHPUT: float(summary["MB.sec"].replace(",", ".")),
+        THROUGHPUT: float(tools.consumer_summary(output, records)["MB.sec"]),
         BROKER_CPU: cpu_s / (filled["bytes"] / machine.GIB),
     }
 
@@ -86,12 +103,15 @@ PRODUCER = Suite(
         "1KiB": Produce(1024, 1_000_000),
         "1KiB-batched": Produce(1024, 1_000_000, ("batch.size=131072", "linger.ms=10")),
         "100B": Produce(100, 3_000_000),
+        "1KiB-lz4": Produce(1024, 600_000, compression="lz4"),
+        "1KiB-zstd": Produce(1024, 400_000, compression="zstd"),
     },
     targets=[
         Target(THROUGHPUT, "at least", 1),
-        Target(BROKER_CPU, "at most", 0.5, geometric_mean=True),
+        Target(BROKER_CPU, "at most", 1 / 3, geometric_mean=True),
     ],
     warm_up_cost=BROKER_CPU,
+    turn_s=12,
 )
 CONSUMER = Suite(
     name="consumer",
@@ -99,4 +119,5 @@ CONSUMER = Suite(
     workloads={"consumer": consume},
     targets=[Target(THROUGHPUT, "at least", 1), Target(BROKER_CPU, "at most", 0.6)],
     warm_up_cost=BROKER_CPU,
+    turn_s=10,
 )

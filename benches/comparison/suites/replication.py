@@ -14,6 +14,7 @@ PRODUCER = Suite(
     workloads={"1KiB-replicated": Produce(1024, 300_000)},
     targets=[Target(THROUGHPUT, "at least", 1.5), Target(BROKER_CPU, "at most", 0.4)],
     warm_up_cost=BROKER_CPU,
+    turn_s=14,
     nodes=NODES,
 )
 FLOOD = Suite(
@@ -22,5 +23,6 @@ FLOOD = Suite(
     workloads={"twelve-batches-replicated": partial(flood, "twelve-batches")},
     targets=[Target(THROUGHPUT, "at least", 2), Target(BROKER_CPU, "at most", 0.4)],
     warm_up_cost=BROKER_CPU,
+    turn_s=4,
     nodes=NODES,
 )

@@ -11,20 +11,21 @@ from comparison.model import (
     Suite,
     Target,
 )
+from comparison.suites.floods import client_percent
 from comparison.suites.perf_test import Produce
 
-RATE = Figure("Transactions/s")
+RATE = Figure("Transactions/s", more_is_better=True)
 COMMIT_P99 = Figure("Commit p99, ms")
 TRANSACTION_CPU = Figure("Broker CPU µs per transaction")
 
 
 def small(broker: Broker, scale: Scale) -> Sample:
-    report = broker.flood("transactions", "--seconds", scale.flood_s, "--broker-pid", *broker.pids)
+    report = broker.load("transactions", "--seconds", scale.flood_s)
     return {
         RATE: report["requests_per_s"],
         COMMIT_P99: report["commit_p99_ms"],
         TRANSACTION_CPU: 1e6 * report["broker_cpu_share"] / report["requests_per_s"],
-        CLIENT_CPU: 100 * report["client_cpu_share"],
+        CLIENT_CPU: client_percent(report["client_cpu_share"]),
     }
 
 
@@ -34,6 +35,8 @@ SMALL = Suite(
     workloads={"small-transactions": small},
     targets=[Target(RATE, "at least", 2), Target(COMMIT_P99, "at most", 0.5)],
     warm_up_cost=TRANSACTION_CPU,
+    turn_s=3,
+    needs_host=True,
 )
 PRODUCER = Suite(
     name="transactions",
@@ -43,4 +46,5 @@ PRODUCER = Suite(
     },
     targets=[Target(THROUGHPUT, "at least", 1), Target(BROKER_CPU, "at most", 0.5)],
     warm_up_cost=BROKER_CPU,
+    turn_s=12,
 )
