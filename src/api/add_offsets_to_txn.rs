@@ -7,12 +7,18 @@ use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
 use super::transactions::{ask, error_code};
 use super::{Context, metadata};
 use crate::group::{OFFSETS_TOPIC, partition_for};
+use crate::security::{Operation, Resource};
 use crate::transaction::{Partitions, Producer, Protocol, Request};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=4;
 const FENCED_SINCE: i16 = 2;
 
 pub async fn handle(context: &Context, request: AddOffsetsToTxnRequest) -> AddOffsetsToTxnResponse {
+    let authorized = context.authorize(Operation::Write, Resource::TransactionalId(&request.transactional_id));
+    if let Err(error) = authorized.and_then(|()| context.authorize(Operation::Read, Resource::Group(&request.group_id)))
+    {
+        return AddOffsetsToTxnResponse::default().with_error_code(error.code());
+    }
     // A client that has no consumer looks for the group's coordinator only after this.
     metadata::create_missing(context, [OFFSETS_TOPIC]).await;
     let count = context.image().topic(OFFSETS_TOPIC).map(|topic| topic.partitions.len() as i32);

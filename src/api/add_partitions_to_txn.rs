@@ -12,6 +12,7 @@ use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResp
 use super::Context;
 use super::transactions::{ask, error_code, in_rounds};
 use crate::metadata::Image;
+use crate::security::{Operation, Resource};
 use crate::transaction::{Partitions, Producer, Protocol, Request};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=5;
@@ -21,6 +22,9 @@ const FROM_BROKERS_SINCE: i16 = 4;
 pub async fn handle(context: &Context, request: AddPartitionsToTxnRequest) -> AddPartitionsToTxnResponse {
     let (image, response) = (context.image(), AddPartitionsToTxnResponse::default());
     if context.version >= FROM_BROKERS_SINCE {
+        if let Err(error) = context.authorize(Operation::ClusterAction, Resource::Cluster) {
+            return response.with_error_code(error.code());
+        }
         let results = in_rounds(request.transactions.into_iter().map(|one| add(context, &image, one))).await;
         return response.with_results_by_transaction(results);
     }
@@ -40,13 +44,19 @@ fn add(
 ) -> impl Future<Output = AddPartitionsToTxnResult> + use<> {
     let version = context.version;
     let (mut partitions, mut topics, mut has_refusals) = (Vec::new(), Vec::new(), false);
-    for topic in asked.topics {
-        let known = image.topic(&topic.name);
-        let results = topic.partitions.into_iter().map(|index| {
+    let check =
+        |resource| if version < FROM_BROKERS_SINCE { context.authorize(Operation::Write, resource) } else { Ok(()) };
+    let may_use_id = check(Resource::TransactionalId(&asked.transactional_id));
+    for topic in &asked.topics {
+        let known = may_use_id.and_then(|()| check(Resource::Topic(&topic.name))).map(|()| image.topic(&topic.name));
+        let results = topic.partitions.iter().map(|&index| {
             let result = AddPartitionsToTxnPartitionResult::default().with_partition_index(index);
             let refusal = match known {
-                Some(known) if known.is_internal && version < FROM_BROKERS_SINCE => ResponseError::TopicAuthorizationFailed,
-                Some(known) if known.partition(index).is_some() => {
+                Err(denied) => denied,
+                Ok(Some(known)) if known.is_internal && version < FROM_BROKERS_SINCE => {
+                    ResponseError::TopicAuthorizationFailed
+                }
+                Ok(Some(known)) if known.partition(index).is_some() => {
                     partitions.push((topic.name.0.clone(), index));
                     return result;
                 }
@@ -55,14 +65,19 @@ fn add(
             has_refusals = true;
             result.with_partition_error_code(refusal.code())
         });
-        topics.push(AddPartitionsToTxnTopicResult::default().with_results_by_partition(results.collect()).with_name(topic.name));
+        topics.push(
+            AddPartitionsToTxnTopicResult::default()
+                .with_results_by_partition(results.collect())
+                .with_name(topic.name.clone()),
+        );
     }
-    let (id, producer) = (asked.transactional_id.0.clone(), Producer::from_wire(asked.producer_id.0, asked.producer_epoch));
+    let (id, producer) =
+        (asked.transactional_id.0.clone(), Producer::from_wire(asked.producer_id.0, asked.producer_epoch));
     let request = match asked.verify_only {
         true => Request::Verify { id, producer, partitions },
         false => Request::Add { id, producer, partitions, protocol: Protocol::of(version, FROM_BROKERS_SINCE) },
     };
-    let answer = (!has_refusals).then(|| ask::<Partitions>(context, request));
+    let answer = (may_use_id.is_ok() && !has_refusals).then(|| ask::<Partitions>(context, request));
     async move {
         let missing = async { answer.ok_or(ResponseError::OperationNotAttempted)?.await }.await;
         for AddPartitionsToTxnTopicResult { name, results_by_partition, .. } in &mut topics {

@@ -12,19 +12,14 @@ use crate::config::unsupported_topic_overrides;
 use crate::controller::{ByTopic, Command, Outcome, TopicResult, TopicSummary};
 use crate::metadata::{Broker, Endpoint, Image, Partition, Topic, check_topic_name};
 use crate::protocol::ApiError;
+use crate::security::{Operation, Resource};
 use crate::types::NodeId;
 
 /// Apache's numbers for the kinds of resource that have settings.
 pub const RESOURCE_TOPIC: i8 = 2;
 pub const RESOURCE_BROKER: i8 = 4;
 pub const RESOURCE_LOGGER: i8 = 8;
-
-/// Without an authorizer, anyone may do anything. These are bits 3 to 8 (read, write, create, delete, alter,
-/// describe), 10 and 11 (describe and alter settings).
-pub const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-
-/// Bits 5 (create) and 7 to 12 (alter, describe, cluster action, describe and alter settings, idempotent write).
-pub const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+pub const RESOURCE_GROUP: i8 = 32;
 
 /// Leaves a request that has no `timeout_ms` to the quorum's own limit.
 pub const NO_TIMEOUT: i32 = 0;
@@ -38,8 +33,27 @@ pub fn settings_room_bytes(context: &Context) -> usize {
 }
 
 /// The value of an `authorized_operations` field, which old versions can encode only when it was not asked for.
-pub fn operations_if(is_asked: bool, operations: i32) -> i32 {
-    if is_asked { operations } else { i32::MIN }
+pub fn operations_if(context: &Context, is_asked: bool, resource: Resource<'_>) -> i32 {
+    match resource {
+        _ if !is_asked => i32::MIN,
+        Resource::Cluster if !context.may(Operation::Describe, resource) => 0,
+        _ => context.access().operations(resource).to_wire(resource),
+    }
+}
+
+/// Checks a right to the settings of a resource, as the wire names it.
+pub fn authorize_settings(context: &Context, operation: Operation, kind: i8, name: &str) -> Result<(), ResponseError> {
+    let resource = match kind {
+        RESOURCE_TOPIC => Resource::Topic(name),
+        RESOURCE_GROUP => Resource::Group(name),
+        _ => Resource::Cluster,
+    };
+    context.authorize(operation, resource)
+}
+
+/// Checks a right to a topic, for which the same right to the cluster will do too.
+pub fn authorize_topic_or_cluster(context: &Context, operation: Operation, name: &str) -> Result<(), ResponseError> {
+    if context.may(operation, Resource::Cluster) { Ok(()) } else { context.authorize(operation, Resource::Topic(name)) }
 }
 
 pub fn text(text: &str) -> StrBytes {

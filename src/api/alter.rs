@@ -11,6 +11,7 @@ use crate::config::dynamic_caveat;
 use crate::controller::{BrokerEdit, Command, ConfigEdit, Outcome, TopicEdit};
 use crate::metadata::Overrides;
 use crate::protocol::ApiError;
+use crate::security::Operation;
 
 /// The type and the name of something that has settings.
 pub type Resource<'a> = (i8, &'a StrBytes);
@@ -35,6 +36,8 @@ pub async fn submit<'a>(
     }
     let (mut brokers, mut topics) = (Vec::new(), Vec::new());
     for (resource @ (kind, name), edit) in distinct {
+        let edit =
+            admin::authorize_settings(context, Operation::AlterConfigs, kind, name).map_err(ApiError::from).and(edit);
         match kind {
             RESOURCE_LOGGER => {
                 results[&resource] =

@@ -13,6 +13,7 @@ use super::{Context, alter};
 use crate::controller::{Command, Outcome, QuotaEdit};
 use crate::metadata::{Entity, QuotaKey, Who};
 use crate::protocol::ApiError;
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=1;
 
@@ -20,9 +21,10 @@ pub const VERSIONS: RangeInclusive<i16> = 0..=1;
 type Asked<'a> = BTreeMap<&'a StrBytes, Option<&'a StrBytes>>;
 
 pub async fn handle(context: &Context, request: AlterClientQuotasRequest) -> AlterClientQuotasResponse {
+    let authorized = context.authorize(Operation::AlterConfigs, Resource::Cluster);
     let edits = request.entries.iter().map(|entry| {
         let asked: Asked<'_> = entry.entity.iter().map(|part| (&part.entity_type, part.entity_name.as_ref())).collect();
-        let edit = edit(&asked, entry);
+        let edit = authorized.map_err(ApiError::from).and_then(|()| edit(&asked, entry));
         (asked, edit)
     });
     let validate_only = request.validate_only;
@@ -48,8 +50,10 @@ pub async fn handle(context: &Context, request: AlterClientQuotasRequest) -> Alt
 fn edit(asked: &Asked<'_>, entry: &EntryData) -> Result<QuotaEdit, ApiError> {
     let mut entity = Entity::default();
     for (kind, name) in asked {
-        let unknown = || invalid_request(format!("Quotas are for a user, a client-id or an ip, not a {:.100}.", kind.as_str()));
-        *entity.part_mut(kind).ok_or_else(unknown)? = Some(name.map_or(Who::Default, |name| Who::Named(name.as_str().into())));
+        let unknown =
+            || invalid_request(format!("Quotas are for a user, a client-id or an ip, not a {:.100}.", kind.as_str()));
+        *entity.part_mut(kind).ok_or_else(unknown)? =
+            Some(name.map_or(Who::Default, |name| Who::Named(name.as_str().into())));
     }
     alter::check_distinct(entry.ops.iter().map(|op| &op.key))?;
     let change = |op: &OpData| match QuotaKey::parse(&op.key) {

@@ -12,21 +12,25 @@ use kafka_protocol::messages::{AlterReplicaLogDirsRequest, AlterReplicaLogDirsRe
 
 use super::Context;
 use crate::metadata::check_topic_name;
+use crate::security::{Operation, Resource};
 use crate::shard::{Owner, Partition};
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=2;
 
 pub async fn handle(context: &Context, request: AlterReplicaLogDirsRequest) -> AlterReplicaLogDirsResponse {
+    let authorized = context.authorize(Operation::Alter, Resource::Cluster);
     // Of two folders for one partition the last counts, as on Apache.
     let mut asked = IndexMap::<&TopicName, IndexMap<i32, Result<usize, ResponseError>>>::new();
     for folder in &request.dirs {
-        let disk = find_disk(context, Path::new(folder.path.as_str()));
+        let disk = authorized.and_then(|()| find_disk(context, Path::new(folder.path.as_str())));
         for topic in &folder.topics {
             asked.entry(&topic.name).or_default().extend(topic.partitions.iter().map(|index| (*index, disk)));
         }
     }
-    let each = asked.iter().flat_map(|(name, partitions)| partitions.iter().map(move |(index, disk)| (name, index, disk)));
-    let questions = each.map(|(name, index, disk)| disk.and_then(|disk| Ok((owner(context, name, *index, disk)?, disk))));
+    let each =
+        asked.iter().flat_map(|(name, partitions)| partitions.iter().map(move |(index, disk)| (name, index, disk)));
+    let questions =
+        each.map(|(name, index, disk)| disk.and_then(|disk| Ok((owner(context, name, *index, disk)?, disk))));
     let mut results = context.shard.ask_owners(questions, Partition::start_move).await.into_iter();
 
     let mut response = AlterReplicaLogDirsResponse::default();

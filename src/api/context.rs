@@ -8,7 +8,7 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Access, Request};
+use super::{Access, Request, rights};
 use crate::config::{BrokerConfig, Listener};
 use crate::controller::{Command, Outcome};
 use crate::metadata::Image;
@@ -28,7 +28,7 @@ pub struct Context {
     pub principal: Principal,
     /// The listener that the client came in on.
     pub listener: &'static Listener,
-    /// Whether the client is another broker, which has memory of its own.
+    /// Whether the client is another broker, which has memory of its own. With an authorizer, it needs ClusterAction.
     pub is_peer: bool,
     /// The connection's shard.
     pub shard: &'static Shard,
@@ -150,6 +150,9 @@ impl Context {
     }
 
     pub async fn ask_controller(&self, request: quorum::Request) -> Result<Outcome, ApiError> {
+        if let quorum::Request::Change(command) = &request {
+            rights::check_command(self, command)?;
+        }
         let (sender, receiver) = oneshot::channel();
         self.shard.node.quorum.ask(request, Box::new(|outcome| sender.send(outcome)));
         receiver.await.unwrap_or_else(|| Err(ApiError::new(ResponseError::NotController, "The node is stopping.")))

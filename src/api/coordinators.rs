@@ -5,17 +5,15 @@ use std::hash::Hash;
 
 use kafka_protocol::ResponseError;
 
-use super::Context;
+use super::{Context, rights};
 use crate::config::GroupConfig;
 use crate::controller::NewTopic;
-use crate::group::{Caller, Commit, OFFSETS_TOPIC, Request, Response, partition_for};
+use crate::group::{Caller, Commit, OFFSETS_TOPIC, Request, Response, Rights, partition_for};
 use crate::protocol::ApiError;
 use crate::runtime;
 use crate::shard::Owner;
 use crate::transaction::Claim;
 
-/// Read, Delete, Describe, DescribeConfigs and AlterConfigs: with no authorizer, all that can be done to a group.
-pub const GROUP_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
 /// How many of one request's groups are asked about at once.
 const ASKED_AT_ONCE_MAX: usize = 256;
 
@@ -32,12 +30,15 @@ pub fn offsets_topic(config: &GroupConfig) -> NewTopic {
     }
 }
 
-/// Sends `request` to the coordinator of its group. `T` is the content of that request's [`Response`].
+/// Sends `request` to its group's coordinator, if the client has the right.
+///
+/// `T` is the content of that request's [`Response`].
 pub fn ask<T>(context: &Context, request: Request) -> impl Future<Output = Result<T, ApiError>> + use<T>
 where
     T: TryFrom<Response, Error = ()>,
 {
-    let owner = owner_of(context, request.group().expect("only a list is for no one group"));
+    let group = request.group().expect("only a list is for no one group");
+    let owner = rights::check_group(context, &request).and_then(|()| owner_of(context, group));
     let asked = owner.map(|owner| ask_owner(context, owner, request));
     async { asked?.await }
 }
@@ -54,7 +55,9 @@ fn owner_of(context: &Context, group: &str) -> Result<Owner, ResponseError> {
 }
 
 fn caller(context: &Context) -> Caller {
-    Caller { version: context.version, client_id: context.client_id.clone(), address: context.peer.ip() }
+    let rights = |config| Rights { config, acls: context.image().acls().clone(), principal: context.principal.clone() };
+    let rights = context.config().authorizer.as_ref().map(rights);
+    Caller { rights, version: context.version, client_id: context.client_id.clone(), address: context.peer.ip() }
 }
 
 /// Sends `request` to the coordinator of one offsets partition.

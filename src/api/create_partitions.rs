@@ -9,13 +9,18 @@ use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse
 use super::{Context, admin};
 use crate::controller::{Command, Growth, REQUEST_PARTITIONS_MAX};
 use crate::protocol::ApiError;
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=3;
 const QUOTA_ERROR_SINCE: i16 = 3;
 
 pub async fn handle(context: &Context, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
     let validate_only = request.validate_only;
-    let topics = request.topics.iter().map(|topic| (&topic.name, charge(context, topic).map(|()| growth(topic))));
+    let check = |topic: &CreatePartitionsTopic| {
+        context.authorize(Operation::Alter, Resource::Topic(&topic.name))?;
+        charge(context, topic).map(|()| growth(topic))
+    };
+    let topics = request.topics.iter().map(|topic| (&topic.name, check(topic)));
     let command = |topics| Command::CreatePartitions { topics, validate_only };
 
     let mut response = CreatePartitionsResponse::default();

@@ -12,6 +12,7 @@ use super::{Context, admin};
 use crate::config::ConfigEntry;
 use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX, TopicSummary};
 use crate::protocol::ApiError;
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 2..=7;
 
@@ -20,8 +21,16 @@ const QUOTA_ERROR_SINCE: i16 = 6;
 
 pub async fn handle(context: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let validate_only = request.validate_only;
-    let topics = request.topics.iter().map(|topic| (&topic.name, charge(context, topic).map(|()| new_topic(topic))));
-    let results = admin::submit_topics(context, request.timeout_ms, topics, |topics| Command::CreateTopics { topics, validate_only }).await;
+    let check = |topic: &CreatableTopic| {
+        admin::authorize_topic_or_cluster(context, Operation::Create, &topic.name)?;
+        charge(context, topic).map(|()| new_topic(topic))
+    };
+    let topics = request.topics.iter().map(|topic| (&topic.name, check(topic)));
+    let results = admin::submit_topics(context, request.timeout_ms, topics, |topics| Command::CreateTopics {
+        topics,
+        validate_only,
+    })
+    .await;
 
     let mut response = CreateTopicsResponse::default();
     let mut room_bytes = admin::settings_room_bytes(context);
@@ -65,8 +74,11 @@ fn describe(context: &Context, topic: &TopicSummary, room_bytes: &mut usize) -> 
     if context.version < FIRST_VERSION_WITH_SETTINGS {
         return CreatableTopicResult::default();
     }
-    let answer = CreatableTopicResult::default()
-        .with_topic_id(topic.id.0)
+    let answer = CreatableTopicResult::default().with_topic_id(topic.id.0);
+    if !context.may(Operation::DescribeConfigs, Resource::Topic(&topic.name)) {
+        return answer.with_topic_config_error_code(ResponseError::TopicAuthorizationFailed.code());
+    }
+    let answer = answer
         .with_num_partitions(topic.partition_count as i32)
         .with_replication_factor(topic.replication_factor as i16);
     if *room_bytes == 0 {
@@ -83,6 +95,7 @@ fn describe(context: &Context, topic: &TopicSummary, room_bytes: &mut usize) -> 
             .with_config_source(entry.source as i8)
             .with_is_sensitive(entry.sensitive)
     };
-    answer
-        .with_configs(Some(context.config_in_force().describe_topic(&topic.overrides).into_iter().map(describe_entry).collect()))
+    answer.with_configs(Some(
+        context.config_in_force().describe_topic(&topic.overrides).into_iter().map(describe_entry).collect(),
+    ))
 }

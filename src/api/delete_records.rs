@@ -7,8 +7,9 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_response::{DeleteRecordsPartitionResult, DeleteRecordsTopicResult};
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
-use super::Context;
+use super::{Context, Named};
 use crate::runtime;
+use crate::security::Operation;
 use crate::types::Offset;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=2;
@@ -17,8 +18,9 @@ const UP_TO_THE_END: i64 = -1;
 pub async fn handle(context: &Context, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
     let view = &context.shard.view();
     let questions = request.topics.iter().flat_map(|topic| {
+        let placed = context.access().topic(view, Operation::Delete, Named::ByName(&topic.name));
         topic.partitions.iter().map(move |asked| {
-            let placed = view.by_name(&topic.name)?;
+            let placed = placed?;
             let owner = placed.owner(asked.partition_index)?;
             if placed.topic.is_internal {
                 return Err(ResponseError::InvalidTopicException);

@@ -10,6 +10,7 @@ use uuid::Uuid;
 use super::{Context, admin};
 use crate::controller::{Command, TopicRef};
 use crate::protocol::ApiError;
+use crate::security::{Operation, Resource};
 use crate::types::TopicId;
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=6;
@@ -19,6 +20,11 @@ const FIRST_VERSION_WITH_DISABLED_CODE: i16 = 3;
 const QUOTA_ERROR_SINCE: i16 = 5;
 
 pub async fn handle(context: &Context, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    // The rights to an id are those to its name, so this node must not be behind the controller.
+    let is_unknown = |id: Uuid| !id.is_nil() && context.image().topic_by_id(TopicId(id)).is_none();
+    if context.config().authorizer.is_some() && request.topics.iter().any(|topic| is_unknown(topic.topic_id)) {
+        let _ = context.current_image(request.timeout_ms).await;
+    }
     let by_name = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
     let asked = by_name.chain(request.topics.into_iter().map(|topic| (topic.name, topic.topic_id)));
     let topics = asked.map(|(name, id)| {
@@ -29,7 +35,7 @@ pub async fn handle(context: &Context, request: DeleteTopicsRequest) -> DeleteTo
     let mut response = DeleteTopicsResponse::default();
     for ((name, id), result) in admin::submit_topics(context, request.timeout_ms, topics, Command::DeleteTopics).await {
         let (error_code, error_message) = admin::error_fields(&result);
-        let (name, id) = result.map_or((name, id), |topic| {
+        let (name, id) = result.map_or((name.or_else(|| visible_name(context, id)), id), |topic| {
             tracing::info!("deleted topic {}", topic.name);
             (Some(TopicName(admin::text(&topic.name))), topic.id.0)
         });
@@ -51,5 +57,25 @@ fn topic_to_delete(context: &Context, name: Option<&TopicName>, id: Uuid) -> Res
         (None, false) => (TopicRef::Id(TopicId(id)), image.topic_by_id(TopicId(id))),
         _ => return Err(admin::invalid_request("Give either the topic's name or its id.")),
     };
+    authorize(context, name.map(|name| name.as_str()), known.map(|known| &*known.name))?;
     context.charge_mutations(known.map_or(0, |known| known.partitions.len()), QUOTA_ERROR_SINCE).map(|()| topic)
+}
+
+/// Only a client that may describe a name learns whether a topic has it. `known` is the name of the topic found.
+fn authorize(context: &Context, asked: Option<&str>, known: Option<&str>) -> Result<(), ResponseError> {
+    if context.may(Operation::Delete, Resource::Cluster) {
+        return Ok(());
+    }
+    let topic = Resource::Topic(asked.or(known).ok_or(ResponseError::UnknownTopicId)?);
+    if known.is_none() && !context.may(Operation::Delete, topic) && context.may(Operation::Describe, topic) {
+        return Err(ResponseError::UnknownTopicOrPartition);
+    }
+    context.authorize(Operation::Delete, topic)?;
+    asked.map_or(Ok(()), |_| context.authorize(Operation::Describe, topic))
+}
+
+fn visible_name(context: &Context, id: Uuid) -> Option<TopicName> {
+    let name = admin::name_of(context.image().topic_by_id(TopicId(id))?);
+    let topic = Resource::Topic(&name);
+    (!context.may(Operation::Delete, topic) && context.may(Operation::Describe, topic)).then_some(name)
 }

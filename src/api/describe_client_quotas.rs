@@ -12,6 +12,7 @@ use super::admin::{invalid_request, text};
 use crate::metadata::{Entity, QuotaKey, QuotaValues, Who};
 use crate::protocol::ApiError;
 use crate::runtime;
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=1;
 
@@ -21,7 +22,8 @@ const MATCH_ANY: i8 = 2;
 
 pub async fn handle(context: &Context, request: DescribeClientQuotasRequest) -> DescribeClientQuotasResponse {
     let response = DescribeClientQuotasResponse::default().with_error_message(None);
-    if let Err(error) = check(&request.components) {
+    let authorized = context.authorize(Operation::DescribeConfigs, Resource::Cluster).map_err(ApiError::from);
+    if let Err(error) = authorized.and_then(|()| check(&request.components)) {
         return response.with_error_code(error.code()).with_error_message(error.wire_message()).with_entries(None);
     }
     let (image, mut entries) = (context.image(), Vec::new());
@@ -46,7 +48,10 @@ fn check(components: &[ComponentData]) -> Result<(), ApiError> {
         if part.replace(Who::Default).is_some() {
             return Err(invalid_request(format!("The filter names {kind} more than once.")));
         }
-        if !matches!((component.match_type, &component._match), (MATCH_EXACT, Some(_)) | (MATCH_DEFAULT | MATCH_ANY, None)) {
+        if !matches!(
+            (component.match_type, &component._match),
+            (MATCH_EXACT, Some(_)) | (MATCH_DEFAULT | MATCH_ANY, None)
+        ) {
             return Err(invalid_request("Give a name with match type 0, and none with match type 1 or 2."));
         }
     }

@@ -7,8 +7,9 @@ use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
 use super::Context;
-use super::admin::{CLUSTER_OPERATIONS, controller_id, operations_if, text};
+use super::admin::{controller_id, operations_if, text};
 use crate::metadata::Broker;
+use crate::security::Resource;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=2;
 
@@ -28,7 +29,7 @@ pub async fn handle(context: &Context, request: DescribeClusterRequest) -> Descr
 
     let image = context.image();
     let brokers = image.brokers().filter(|broker| request.include_fenced_brokers || !broker.is_fenced);
-    let operations = operations_if(request.include_cluster_authorized_operations, CLUSTER_OPERATIONS);
+    let operations = operations_if(context, request.include_cluster_authorized_operations, Resource::Cluster);
     DescribeClusterResponse::default()
         .with_cluster_id(text(image.cluster_id()))
         .with_controller_id(controller_id(context, &image))

@@ -12,10 +12,11 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Context, loggers};
 use super::admin::{self, RESOURCE_BROKER, RESOURCE_LOGGER, RESOURCE_TOPIC};
+use super::{Context, loggers};
 use crate::config::{BrokerConfig, ConfigEntry, Synonym};
 use crate::protocol::ApiError;
+use crate::security::Operation;
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=4;
 
@@ -51,6 +52,7 @@ pub async fn handle(context: &Context, request: DescribeConfigsRequest) -> Descr
 }
 
 fn entries(context: &Context, kind: i8, name: &str) -> Result<Vec<ConfigEntry>, ApiError> {
+    admin::authorize_settings(context, Operation::DescribeConfigs, kind, name)?;
     let config = context.config_in_force();
     match kind {
         RESOURCE_TOPIC => match context.image().topic(name) {

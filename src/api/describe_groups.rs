@@ -7,9 +7,11 @@ use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse};
 
 use super::Context;
-use super::coordinators::{GROUP_OPERATIONS, ask_each};
+use super::admin::operations_if;
+use super::coordinators::ask_each;
 use crate::group::Request;
 use crate::protocol::ApiError;
+use crate::security::Resource;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=6;
 const REPORTS_MISSING_SINCE: i16 = 6;
@@ -18,9 +20,8 @@ pub async fn handle(context: &Context, request: DescribeGroupsRequest) -> Descri
     let asked = request.groups.into_iter().map(|id| (id.clone(), Request::Describe(id.0)));
     let groups = ask_each(context, asked).await.into_iter().map(|(id, described)| {
         let mut group = described.unwrap_or_else(|error| refused(context.version, &error));
-        if request.include_authorized_operations && group.error_code == 0 {
-            group.authorized_operations = GROUP_OPERATIONS;
-        }
+        let is_asked = request.include_authorized_operations && group.error_code == 0;
+        group.authorized_operations = operations_if(context, is_asked, Resource::Group(&id));
         group.with_group_id(id)
     });
     DescribeGroupsResponse::default().with_groups(groups.collect())

@@ -12,11 +12,15 @@ use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, 
 
 use super::Context;
 use crate::log::Progress;
+use crate::security::{Operation, Resource};
 use crate::shard::Partition;
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=4;
 
 pub async fn handle(context: &Context, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
+    if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
+        return DescribeLogDirsResponse::default().with_error_code(error.code());
+    }
     let view = context.shard.view();
     let asked: BTreeSet<(&str, i32)> = match &request.topics {
         Some(topics) => {
@@ -30,7 +34,10 @@ pub async fn handle(context: &Context, request: DescribeLogDirsRequest) -> Descr
     let questions = asked.iter().map(|(name, index)| Ok((view.by_name(name)?.owner(*index)?, ())));
     let look = |partition: Rc<Partition>, ()| async move {
         let log = &partition.log;
-        Ok([Some(Progress { target: log.dir.disk(), size_bytes: log.size_bytes(), offset_lag: 0 }), log.move_progress()])
+        Ok([
+            Some(Progress { target: log.dir.disk(), size_bytes: log.size_bytes(), offset_lag: 0 }),
+            log.move_progress(),
+        ])
     };
     let replicas = context.shard.ask_owners(questions, look).await;
 

@@ -11,6 +11,7 @@ use super::admin::text;
 use crate::controller::{METADATA_TOPIC, Outcome, QuorumMember, QuorumStatus};
 use crate::quorum::Request;
 use crate::runtime;
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=2;
 
@@ -20,13 +21,17 @@ pub async fn handle(context: &Context, request: DescribeQuorumRequest) -> Descri
     let is_for_metadata = matches!(&request.topics[..], [topic] if topic.topic_name.as_str() == METADATA_TOPIC
         && matches!(&topic.partitions[..], [partition] if partition.partition_index == 0));
     let mut response = DescribeQuorumResponse::default().with_error_message(None);
+    if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
+        return response.with_error_code(error.code());
+    }
     let mut partition = PartitionData::default().with_error_message(None);
     if is_for_metadata {
         match context.ask_controller(Request::DescribeQuorum).await {
             Ok(Outcome::Quorum(status)) => {
                 partition = describe(context, &status, partition);
                 if context.version >= FIRST_VERSION_WITH_NODES {
-                    response.nodes = status.members.iter().filter_map(|member| describe_node(context, member)).collect();
+                    response.nodes =
+                        status.members.iter().filter_map(|member| describe_node(context, member)).collect();
                 }
             }
             _ => return response.with_error_code(ResponseError::RequestTimedOut.code()),
@@ -36,7 +41,9 @@ pub async fn handle(context: &Context, request: DescribeQuorumRequest) -> Descri
     }
     for topic in request.topics {
         let partitions = topic.partitions.iter().map(|it| partition.clone().with_partition_index(it.partition_index));
-        response.topics.push(TopicData::default().with_topic_name(topic.topic_name).with_partitions(partitions.collect()));
+        response
+            .topics
+            .push(TopicData::default().with_topic_name(topic.topic_name).with_partitions(partitions.collect()));
     }
     response
 }

@@ -10,8 +10,9 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 use kafka_protocol::messages::{DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse, TopicName};
 
 use super::Context;
-use super::admin::{self, Reach, TOPIC_OPERATIONS, broker_ids, text};
+use super::admin::{self, Reach, broker_ids, text};
 use crate::metadata::{Image, Partition, is_internal_topic};
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=0;
 
@@ -35,14 +36,22 @@ pub async fn handle(context: &Context, request: DescribeTopicPartitionsRequest) 
     let image = context.image();
     let reach = Reach::new(context, &image, ResponseError::ListenerNotFound);
     if names.is_empty() {
-        page(&image, &reach, image.topics_from(start.0).map(|topic| &*topic.name), start, limit)
-    } else {
-        page(&image, &reach, names.range(start.0..).copied(), start, limit)
+        let all = image.topics_from(start.0).map(|topic| &*topic.name);
+        let visible = all.filter(|name| context.may(Operation::Describe, Resource::Topic(name)));
+        return page(context, &image, &reach, visible, start, limit);
     }
+    let is_visible = |name: &&str| context.authorize(Operation::Describe, Resource::Topic(name)).is_ok();
+    let (visible, hidden): (Vec<_>, Vec<_>) = names.range(start.0..).copied().partition(is_visible);
+    let mut response = page(context, &image, &reach, visible.into_iter(), start, limit);
+    let refuse =
+        |name| named(name).with_is_internal(false).with_error_code(ResponseError::TopicAuthorizationFailed.code());
+    response.topics.extend(hidden.into_iter().map(refuse));
+    response
 }
 
 /// Describes up to `limit` partitions, beginning with a partition of a topic, and says where the next page begins.
 fn page<'a>(
+    context: &Context,
     image: &Image,
     reach: &Reach,
     names: impl Iterator<Item = &'a str>,
@@ -58,14 +67,16 @@ fn page<'a>(
         if room == 0 {
             return response.with_next_cursor(cursor(name, 0));
         }
-        let answer = named(name).with_topic_authorized_operations(TOPIC_OPERATIONS);
+        let answer =
+            named(name).with_topic_authorized_operations(admin::operations_if(context, true, Resource::Topic(name)));
         let Some(topic) = image.topic(name) else {
             response.topics.push(answer.with_error_code(admin::missing_topic(name).code()));
             continue;
         };
 
         let first = if name == start_name { start_index } else { 0 };
-        let partitions: Vec<_> = topic.partitions.iter().zip(0..).skip(first).take(room).map(|it| describe(reach, it)).collect();
+        let partitions: Vec<_> =
+            topic.partitions.iter().zip(0..).skip(first).take(room).map(|it| describe(reach, it)).collect();
         let end = first + partitions.len();
         room -= partitions.len();
         response.topics.push(answer.with_topic_id(topic.id.0).with_partitions(partitions));

@@ -9,6 +9,7 @@ use kafka_protocol::messages::{DescribeTransactionsRequest, DescribeTransactions
 use super::Context;
 use super::transactions::{ask, in_rounds};
 use crate::protocol::ApiError;
+use crate::security::{Operation, Resource};
 use crate::transaction::Request;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=0;
@@ -17,7 +18,11 @@ pub async fn handle(context: &Context, request: DescribeTransactionsRequest) -> 
     let describe = |id: TransactionalId| {
         let described = ask(context, Request::Describe(id.0.clone()));
         let refused = |error: ApiError| TransactionState::default().with_error_code(error.code());
-        async move { described.await.unwrap_or_else(refused).with_transactional_id(id) }
+        async move {
+            let mut state = described.await.unwrap_or_else(refused);
+            state.topics.retain(|topic| context.may(Operation::Describe, Resource::Topic(&topic.topic)));
+            state.with_transactional_id(id)
+        }
     };
     // An id that comes again is left out, or a small request could ask for a large transaction a million times.
     let mut seen = HashSet::new();

@@ -9,6 +9,7 @@ use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicN
 use super::{Context, admin};
 use crate::controller::{ByTopic, Command};
 use crate::protocol::ApiError;
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=2;
 
@@ -17,22 +18,31 @@ const UNCLEAN: i8 = 1;
 
 pub async fn handle(context: &Context, request: ElectLeadersRequest) -> ElectLeadersResponse {
     let partitions: Option<ByTopic<()>> = request.topic_partitions.map(|topics| {
-        topics.iter().map(|it| (it.topic.to_string(), it.partitions.iter().map(|index| (*index, ())).collect())).collect()
+        topics
+            .iter()
+            .map(|it| (it.topic.to_string(), it.partitions.iter().map(|index| (*index, ())).collect()))
+            .collect()
     });
     let asked = admin::indexes_of(partitions.as_ref().unwrap_or(&Vec::new()));
-    let outcome = match request.election_type {
-        kind @ (PREFERRED | UNCLEAN) => {
+    let outcome = match (context.authorize(Operation::Alter, Resource::Cluster), request.election_type) {
+        (Err(denied), _) => Err(denied.into()),
+        (_, kind @ (PREFERRED | UNCLEAN)) => {
             let command = Command::ElectLeaders { is_unclean: kind == UNCLEAN, partitions };
             context.submit_within(command, request.timeout_ms).await
         }
-        other => Err(ApiError::new(ResponseError::InvalidRequest, format!("There is no election of type {other}."))),
+        (_, other) => {
+            Err(ApiError::new(ResponseError::InvalidRequest, format!("There is no election of type {other}.")))
+        }
     };
 
     // Version 0 has no error code for the whole request.
     let error_code = if context.version > 0 { admin::error_fields(&outcome).0 } else { 0 };
     let describe = |(index, result): (i32, Result<(), ApiError>)| {
         let (error_code, error_message) = admin::error_fields(&result);
-        PartitionResult::default().with_partition_id(index).with_error_code(error_code).with_error_message(error_message)
+        PartitionResult::default()
+            .with_partition_id(index)
+            .with_error_code(error_code)
+            .with_error_message(error_message)
     };
     let topics = admin::results_by_topic(outcome, asked).into_iter().map(|(name, results)| {
         let results = results.into_iter().map(describe).collect();

@@ -13,6 +13,7 @@ use super::{Context, admin, metadata};
 use crate::group::{OFFSETS_TOPIC, partition_for};
 use crate::metadata::Image;
 use crate::protocol::ApiError;
+use crate::security::{Operation, Resource};
 use crate::transaction::STATE_TOPIC;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=6;
@@ -26,36 +27,48 @@ const KEY_SHARE: i8 = 2;
 
 pub async fn handle(context: &Context, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
     let topic = match request.key_type {
- KEY_GROUP => Some(OFFSETS_TOPIC),
- KEY_TRANSACTION => Some(STATE_TOPIC),
- _ => None,
-};
- metadata::create_missing(context, topic).await;
+        KEY_GROUP => Some(OFFSETS_TOPIC),
+        KEY_TRANSACTION => Some(STATE_TOPIC),
+        _ => None,
+    };
+    let has_many_keys = context.version >= FIRST_VERSION_WITH_MANY_KEYS;
+    let keys = if has_many_keys { request.coordinator_keys } else { vec![request.key] };
+    let keys: Vec<_> = keys.into_iter().map(|key| (authorize(context, request.key_type, &key), key)).collect();
+    metadata::create_missing(context, topic.filter(|_| keys.iter().any(|(authorized, _)| authorized.is_ok()))).await;
     let image = context.image();
-    let answer = |key: StrBytes| {
-        let found = match (topic, request.key_type, context.version) {
-            (Some(topic), ..) => locate(&image, topic, &context.listener.name, &key),
-            (_, KEY_SHARE, FIRST_VERSION_WITH_SHARE_KEYS..) => {
-                Err(unavailable("This broker has no share groups."))
-            }
-            _ => Err(admin::invalid_request("No coordinator has keys of this type.")),
-        };
+    let answer = |(authorized, key): (Result<(), ResponseError>, StrBytes)| {
+        let found =
+            authorized.map_err(ApiError::from).and_then(|()| match (topic, request.key_type, context.version) {
+                (Some(topic), ..) => locate(&image, topic, &context.listener.name, &key),
+                (_, KEY_SHARE, FIRST_VERSION_WITH_SHARE_KEYS..) => Err(unavailable("This broker has no share groups.")),
+                _ => Err(admin::invalid_request("No coordinator has keys of this type.")),
+            });
         let (code, message) = admin::error_fields(&found);
         let nobody = |_| Coordinator::default().with_node_id(BrokerId(-1)).with_port(-1);
         found.unwrap_or_else(nobody).with_key(key).with_error_code(code).with_error_message(message)
     };
 
     let response = FindCoordinatorResponse::default();
-    if context.version >= FIRST_VERSION_WITH_MANY_KEYS {
-        return response.with_coordinators(request.coordinator_keys.into_iter().map(answer).collect());
+    let mut answers = keys.into_iter().map(answer);
+    if has_many_keys {
+        return response.with_coordinators(answers.collect());
     }
-    let only = answer(request.key);
+    let only = answers.next().expect("there is one key");
     response
         .with_error_code(only.error_code)
         .with_error_message(only.error_message)
         .with_node_id(only.node_id)
         .with_host(only.host)
         .with_port(only.port)
+}
+
+fn authorize(context: &Context, key_type: i8, key: &str) -> Result<(), ResponseError> {
+    match (key_type, context.version) {
+        (KEY_GROUP, _) => context.authorize(Operation::Describe, Resource::Group(key)),
+        (KEY_TRANSACTION, _) => context.authorize(Operation::Describe, Resource::TransactionalId(key)),
+        (KEY_SHARE, FIRST_VERSION_WITH_SHARE_KEYS..) => context.authorize(Operation::ClusterAction, Resource::Cluster),
+        _ => Ok(()),
+    }
 }
 
 fn locate(image: &Image, topic: &str, listener: &str, key: &str) -> Result<Coordinator, ApiError> {

@@ -11,6 +11,7 @@ use super::Context;
 use super::fetch::READ_COMMITTED;
 use crate::log::Reader;
 use crate::runtime;
+use crate::security::{Operation, Resource};
 use crate::shard::Lookup;
 use crate::types::LeaderEpoch;
 
@@ -41,7 +42,18 @@ pub async fn handle(context: &Context, request: ListOffsetsRequest) -> ListOffse
         _ => Reader::Follower,
     };
     let view = context.shard.view();
+    let mut authorized = Vec::with_capacity(request.topics.len());
+    for (step, topic) in request.topics.iter().enumerate() {
+        // A peer may fetch every record, and asks for watermarks this way.
+        authorized.push(if context.is_peer {
+            Ok(())
+        } else {
+            context.authorize(Operation::Describe, Resource::Topic(&topic.name))
+        });
+        runtime::yield_at_step(step).await;
+    }
     let questions = asked().map(|(number, topic, asked)| {
+        authorized[number]?;
         if mentions[&(number, asked.partition_index)] > 1 {
             return Err(ResponseError::InvalidRequest);
         }

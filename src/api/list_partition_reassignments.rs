@@ -11,11 +11,19 @@ use kafka_protocol::messages::{ListPartitionReassignmentsRequest, ListPartitionR
 use super::Context;
 use super::admin::{broker_ids, name_of};
 use crate::metadata::Topic;
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=0;
 
-pub async fn handle(context: &Context, request: ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse {
-    let image = match context.current_image(request.timeout_ms).await {
+pub async fn handle(
+    context: &Context,
+    request: ListPartitionReassignmentsRequest,
+) -> ListPartitionReassignmentsResponse {
+    let current = async {
+        context.authorize(Operation::Describe, Resource::Cluster)?;
+        context.current_image(request.timeout_ms).await
+    };
+    let image = match current.await {
         Ok(image) => image,
         Err(error) => {
             let response = ListPartitionReassignmentsResponse::default().with_error_code(error.code());
@@ -44,5 +52,6 @@ fn moving(topic: &Topic, indexes: impl IntoIterator<Item = i32>) -> Option<Ongoi
         Some(described)
     };
     let partitions: Vec<_> = indexes.into_iter().filter_map(describe).collect();
-    (!partitions.is_empty()).then(|| OngoingTopicReassignment::default().with_name(name_of(topic)).with_partitions(partitions))
+    (!partitions.is_empty())
+        .then(|| OngoingTopicReassignment::default().with_name(name_of(topic)).with_partitions(partitions))
 }

@@ -13,21 +13,24 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 use uuid::Uuid;
 
-use super::{Context, coordinators};
-use crate::group::OFFSETS_TOPIC;
-use super::admin::{self, CLUSTER_OPERATIONS, Reach, TOPIC_OPERATIONS, broker_ids, operations_if, text};
+use super::admin::{self, Reach, broker_ids, operations_if, text};
+use super::{Context, Named, coordinators};
 use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX};
 use crate::doctor::Client;
+use crate::group::OFFSETS_TOPIC;
 use crate::metadata::{Broker, Endpoint, Image, Partition, Topic, check_topic_name, is_internal_topic};
-use crate::transaction::STATE_TOPIC;
 use crate::runtime::{self, LogThrottle};
-use crate::types::TopicId;
+use crate::transaction::STATE_TOPIC;
+
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=13;
 
 /// Versions 10 and 11 have the field for a topic's id, but Apache refuses it there.
 const FIRST_VERSION_WITH_IDS: i16 = 12;
 const FIRST_VERSION_WITH_LISTENER_ERROR: i16 = 6;
+
+const DENIED: ResponseError = ResponseError::TopicAuthorizationFailed;
 
 /// How long the answer waits for new topics. Without a quorum, clients still need to hear of the others.
 const CREATION_WAIT_MS: i32 = 2000;
@@ -45,24 +48,46 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
     let asked = request.topics.filter(|topics| context.version > 0 || !topics.is_empty());
     let is_by_name = asked.iter().flatten().all(|topic| topic.topic_id.is_nil() && topic.name.is_some());
     let names: IndexSet<&TopicName> = asked.iter().flatten().filter_map(|topic| topic.name.as_ref()).collect();
-    if is_by_name && request.allow_auto_topic_creation && context.config().auto_create_topics_enable {
-        create_missing(context, names.iter().map(|name| name.as_str())).await;
+    let may_create = request.allow_auto_topic_creation && context.config().auto_create_topics_enable;
+    let mut names = Vec::from_iter(names.into_iter().filter(|_| is_by_name).map(|name| (name, Ok(()))));
+    for (step, (name, authorized)) in names.iter_mut().enumerate() {
+        *authorized = authorize(context, name, may_create);
+        runtime::yield_at_step(step).await;
+    }
+    if may_create {
+        create_missing(
+            context,
+            names.iter().filter(|(_, authorized)| authorized.is_ok()).map(|(name, _)| name.as_str()),
+        )
+        .await;
     }
 
     let names_topics = !names.is_empty();
     let image = context.image();
     let is_old = context.version < FIRST_VERSION_WITH_LISTENER_ERROR;
-    let reach = Reach::new(context, &image, if is_old { ResponseError::LeaderNotAvailable } else { ResponseError::ListenerNotFound });
+    let reach = Reach::new(
+        context,
+        &image,
+        if is_old { ResponseError::LeaderNotAvailable } else { ResponseError::ListenerNotFound },
+    );
     let mut topics = match asked {
-        None => image.topics().map(|topic| describe(&reach, topic)).collect(),
-        Some(_) if is_by_name => names.into_iter().map(|name| describe_by_name(&image, &reach, name.clone())).collect(),
+        None => {
+            let visible = image.topics().filter(|topic| context.may(Operation::Describe, Resource::Topic(&topic.name)));
+            visible.map(|topic| describe(&reach, topic)).collect()
+        }
+        Some(_) if is_by_name => names
+            .into_iter()
+            .map(|(name, authorized)| describe_by_name(&image, &reach, name.clone(), authorized))
+            .collect(),
         Some(asked) => describe_by_ids(context, &reach, asked),
     };
-    for topic in topics.iter_mut().filter(|topic| topic.name.is_some()) {
-        topic.topic_authorized_operations =
-            operations_if(request.include_topic_authorized_operations, TOPIC_OPERATIONS);
+    for topic in topics.iter_mut().filter(|topic| topic.error_code != DENIED.code()) {
+        if let Some(name) = &topic.name {
+            topic.topic_authorized_operations =
+                operations_if(context, request.include_topic_authorized_operations, Resource::Topic(name));
+        }
     }
-    if is_by_name && names_topics {
+    if names_topics {
         observe(context, &topics);
     }
 
@@ -72,16 +97,25 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
         .with_controller_id(admin::controller_id(context, &image))
         .with_topics(topics)
         .with_cluster_authorized_operations(operations_if(
+            context,
             request.include_cluster_authorized_operations,
-            CLUSTER_OPERATIONS,
+            Resource::Cluster,
         ))
+}
+
+fn authorize(context: &Context, name: &str, may_create: bool) -> Result<(), ResponseError> {
+    context.authorize(Operation::Describe, Resource::Topic(name))?;
+    if may_create && context.shard.view().image.topic(name).is_none() {
+        admin::authorize_topic_or_cluster(context, Operation::Create, name)?;
+    }
+    Ok(())
 }
 
 /// Tells the doctor of the first few names that are no topic's, and of a client that now knows where to go.
 fn observe(context: &Context, topics: &[MetadataResponseTopic]) {
     let (now, client) = (runtime::now(), Client::new(&context.client_id, context.peer.ip()));
     let mut observer = context.shard.observer();
-    let missing = topics.iter().filter(|topic| topic.error_code != 0 && !topic.is_internal);
+    let missing = topics.iter().filter(|topic| ![0, DENIED.code()].contains(&topic.error_code) && !topic.is_internal);
     for name in missing.filter_map(|topic| topic.name.as_ref()).take(OBSERVED_TOPICS_MAX) {
         observer.on_missing_topic(now, &client, name);
     }
@@ -91,6 +125,8 @@ fn observe(context: &Context, topics: &[MetadataResponseTopic]) {
 }
 
 /// Waits for the new topics, which saves the client a retry. One that cannot be created stays unknown, as on Apache.
+///
+/// It asks for no right, since a coordinator's topic is the broker's own business.
 pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterator<Item = &'a str>) {
     let image = context.image();
     // Internal topics need the shape and settings that their coordinators give them.
@@ -120,7 +156,15 @@ pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterat
     }
 }
 
-fn describe_by_name(image: &Image, reach: &Reach, name: TopicName) -> MetadataResponseTopic {
+fn describe_by_name(
+    image: &Image,
+    reach: &Reach,
+    name: TopicName,
+    authorized: Result<(), ResponseError>,
+) -> MetadataResponseTopic {
+    if let Err(error) = authorized {
+        return MetadataResponseTopic::default().with_error_code(error.code()).with_name(Some(name));
+    }
     match image.topic(&name) {
         Some(topic) => describe(reach, topic),
         None => MetadataResponseTopic::default()
@@ -141,16 +185,17 @@ fn describe_by_ids(context: &Context, reach: &Reach, asked: Vec<MetadataRequestT
         };
         return asked.into_iter().map(refuse).collect();
     }
-    let image = context.image();
-    let describe_by_id = |id| match image.topic_by_id(TopicId(id)) {
-        Some(topic) => describe(reach, topic),
-        None => refused(id, ResponseError::UnknownTopicId).with_name(None),
+    let view = context.shard.view();
+    let describe_by_id = |id| match context.access().topic(&view, Operation::Describe, Named::ById(id)) {
+        Ok(placed) => describe(reach, &placed.topic),
+        Err(error) => refused(id, error).with_name(None),
     };
     ids.into_iter().map(describe_by_id).collect()
 }
 
 fn describe(reach: &Reach, topic: &Topic) -> MetadataResponseTopic {
-    let partitions = topic.partitions.iter().zip(0..).map(|(partition, index)| describe_partition(reach, partition, index));
+    let partitions =
+        topic.partitions.iter().zip(0..).map(|(partition, index)| describe_partition(reach, partition, index));
     MetadataResponseTopic::default()
         .with_name(Some(admin::name_of(topic)))
         .with_topic_id(topic.id.0)

@@ -1,6 +1,7 @@
 //! The requests: one file each, with its versions beside the handler.
 
 mod access;
+mod acls;
 mod admin;
 mod alter;
 mod context;
@@ -12,6 +13,7 @@ mod hints;
 mod loggers;
 mod output;
 pub mod produce;
+mod rights;
 mod transactions;
 
 use std::cell::Cell;
@@ -98,11 +100,14 @@ requests! {
     api_versions: ApiVersionsRequest,
     consumer_group_describe: ConsumerGroupDescribeRequest,
     consumer_group_heartbeat: ConsumerGroupHeartbeatRequest,
+    create_acls: CreateAclsRequest,
     create_partitions: CreatePartitionsRequest,
     create_topics: CreateTopicsRequest,
+    delete_acls: DeleteAclsRequest,
     delete_groups: DeleteGroupsRequest,
     delete_records: DeleteRecordsRequest,
     delete_topics: DeleteTopicsRequest,
+    describe_acls: DescribeAclsRequest,
     describe_client_quotas: DescribeClientQuotasRequest,
     describe_cluster: DescribeClusterRequest,
     describe_configs: DescribeConfigsRequest,

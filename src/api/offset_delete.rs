@@ -8,25 +8,36 @@ use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 
 use super::{Context, coordinators};
 use crate::group::Request;
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=0;
 
 pub async fn handle(context: &Context, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
+    if let Err(error) = context.authorize(Operation::Delete, Resource::Group(&request.group_id)) {
+        return OffsetDeleteResponse::default().with_error_code(error.code());
+    }
     let image = context.image();
-    let topics = request.topics.iter();
-    let topics = topics.map(|topic| (topic.name.0.clone(), topic.partitions.iter().map(|one| one.partition_index).collect()));
-    let deletion = Request::DeleteOffsets { group: request.group_id.0, topics: topics.collect() };
-    let spared: Vec<bool> = match coordinators::ask(context, deletion).await {
-        Ok(spared) => spared,
+    let topics = request
+        .topics
+        .into_iter()
+        .map(|topic| (context.authorize(Operation::Read, Resource::Topic(&topic.name)), topic));
+    let topics: Vec<_> = topics.collect();
+    let allowed = topics.iter().filter(|(authorized, _)| authorized.is_ok());
+    let allowed = allowed
+        .map(|(_, topic)| (topic.name.0.clone(), topic.partitions.iter().map(|one| one.partition_index).collect()));
+    let deletion = Request::DeleteOffsets { group: request.group_id.0, topics: allowed.collect() };
+    let mut spared = match coordinators::ask::<Vec<bool>>(context, deletion).await {
+        Ok(spared) => spared.into_iter(),
         Err(error) => return OffsetDeleteResponse::default().with_error_code(error.code()),
     };
-    let topics = request.topics.into_iter().zip(spared).map(|(asked, is_spared)| {
-        let topic = image.topic(&asked.name);
+    let topics = topics.into_iter().map(|(authorized, asked)| {
+        let (topic, is_spared) = (image.topic(&asked.name), authorized.map(|()| spared.next() == Some(true)));
         let partitions = asked.partitions.iter().map(|one| {
-            let code = match topic.and_then(|topic| topic.partition(one.partition_index)) {
-                None => ResponseError::UnknownTopicOrPartition.code(),
-                Some(_) if is_spared => ResponseError::GroupSubscribedToTopic.code(),
-                Some(_) => 0,
+            let code = match (is_spared, topic.and_then(|topic| topic.partition(one.partition_index))) {
+                (Err(denied), _) => denied.code(),
+                (_, None) => ResponseError::UnknownTopicOrPartition.code(),
+                (Ok(true), _) => ResponseError::GroupSubscribedToTopic.code(),
+                (Ok(false), _) => 0,
             };
             OffsetDeleteResponsePartition::default().with_partition_index(one.partition_index).with_error_code(code)
         });

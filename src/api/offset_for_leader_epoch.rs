@@ -5,17 +5,21 @@ use std::ops::RangeInclusive;
 use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset, OffsetForLeaderTopicResult};
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 
-use super::Context;
+use super::{Context, Named};
+use crate::security::{Operation, Resource};
 use crate::types::LeaderEpoch;
 
 pub const VERSIONS: RangeInclusive<i16> = 2..=4;
 
 pub async fn handle(context: &Context, request: OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse {
     let view = &context.shard.view();
+    let is_broker = context.may(Operation::ClusterAction, Resource::Cluster);
     let questions = request.topics.iter().flat_map(|topic| {
+        let name = Named::ByName(&topic.topic);
+        let placed = if is_broker { name.find(view) } else { context.access().topic(view, Operation::Describe, name) };
         topic.partitions.iter().map(move |asked| {
             let epochs = [asked.current_leader_epoch, asked.leader_epoch].map(LeaderEpoch::from_wire);
-            Ok((view.by_name(&topic.topic)?.owner(asked.partition)?, epochs))
+            Ok((placed?.owner(asked.partition)?, epochs))
         })
     });
     let ends = context.shard.ask_owners(questions, |partition, [current, asked]| async move {

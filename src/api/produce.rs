@@ -7,24 +7,26 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::produce_request::PartitionProduceData;
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{BrokerId, ProduceRequest, ProduceResponse, TopicName};
 use kafka_protocol::protocol::StrBytes;
 use smallvec::SmallVec;
+use uuid::Uuid;
 
 use super::error_codes::ErrorCodes;
-use super::{Output, Refusal, admin, decode, hints};
+use super::{Access, Named, Output, Refusal, admin, decode, hints};
 use crate::config::Listener;
 use crate::doctor::Batches;
 use crate::metadata::Topic;
 use crate::metrics::{self, Kind, Meter};
 use crate::protocol::{ApiError, RequestHead};
-use crate::record::{BatchError, CheckedBatch, RECORD_ERRORS_MAX};
+use crate::record::{BatchError, BatchHeader, CheckedBatch, RECORD_ERRORS_MAX};
 use crate::runtime::{self, Permit};
 use crate::security::Principal;
+use crate::security::{Operation, Resource};
 use crate::shard::{Acks, Append, ByShard, Outcomes, Shard};
 use crate::transaction::{Claim, Producer, Protocol};
 use crate::types::{NodeId, Offset};
@@ -60,8 +62,8 @@ pub async fn start(
     head: RequestHead,
     frame: Bytes,
     read_at_us: u64,
-    _principal: &Principal,
-    _peer: SocketAddr,
+    principal: &Principal,
+    peer: SocketAddr,
 ) -> Result<PendingProduce, Refusal> {
     let RequestHead { version, correlation_id, .. } = head;
     let memory = &shard.node.memory;
@@ -72,6 +74,8 @@ pub async fn start(
     let meter = Meter::begin(Kind::PRODUCE, version, read_at_us);
 
     let ProduceRequest { acks, timeout_ms, transactional_id, topic_data, .. } = request;
+    let access = Access::new(shard, principal, peer.ip());
+    let may_transact = transactional_id.as_ref().map_or(Ok(()), |id| authorize_transaction(access, id, &topic_data));
     let rules = Rules { version, acks, transactional_id: transactional_id.map(|id| id.0) };
     let response = ProduceResponse::default().with_responses(Vec::with_capacity(topic_data.len()));
     let mut pending = PendingProduce {
@@ -91,7 +95,8 @@ pub async fn start(
     let mut has_refusals = false;
     let view = shard.view();
     for topic in topic_data.into_iter().filter(|topic| !topic.partition_data.is_empty()) {
-        let placed = if version >= TOPIC_IDS_SINCE { view.by_id(topic.topic_id) } else { view.by_name(&topic.name) };
+        let placed = may_transact
+            .and_then(|()| access.topic(&view, Operation::Write, named(version, &topic.name, topic.topic_id)));
         let mut answers = Vec::with_capacity(topic.partition_data.len());
         if let Ok(placed) = placed {
             metrics::count_topic(placed.topic.id, |traffic| traffic.produces += topic.partition_data.len() as u64);
@@ -150,6 +155,19 @@ pub async fn start(
         memory.room_for_reply().await;
     }
     Ok(pending)
+}
+
+fn named(version: i16, name: &str, id: Uuid) -> Named<'_> {
+    Named::new(version >= TOPIC_IDS_SINCE, name, id)
+}
+
+/// One transactional batch without the right to its id fails the whole request.
+fn authorize_transaction(access: Access<'_>, id: &str, topics: &[TopicProduceData]) -> Result<(), ResponseError> {
+    let mut batches = topics.iter().flat_map(|topic| &topic.partition_data).filter_map(|data| data.records.as_ref());
+    if batches.any(|batch| BatchHeader::parse(batch).is_ok_and(|header| header.is_transactional())) {
+        access.authorize(Operation::Write, Resource::TransactionalId(id))?;
+    }
+    Ok(())
 }
 
 struct Rules {
@@ -264,11 +282,7 @@ impl PendingProduce {
             let is_misdirected = |code| code == ResponseError::NotLeaderOrFollower.code();
             for answer in topic.partition_responses.iter_mut().filter(|answer| is_misdirected(answer.error_code)) {
                 let view = shard.view();
-                let placed = if self.version >= TOPIC_IDS_SINCE {
-                    view.by_id(topic.topic_id)
-                } else {
-                    view.by_name(&topic.name)
-                };
+                let placed = named(self.version, &topic.name, topic.topic_id).find(&view);
                 if let Some((leader, epoch)) = placed.ok().and_then(|placed| hints::leader_of(placed, answer.index)) {
                     answer.current_leader.leader_id = BrokerId(NodeId::to_wire(leader));
                     answer.current_leader.leader_epoch = epoch.0;
@@ -295,11 +309,7 @@ impl PendingProduce {
             let failed = topic.partition_responses.iter().filter(|answer| answer.error_code != 0).count() as u64;
             if failed > 0 {
                 let view = shard.view();
-                let placed = if self.version >= TOPIC_IDS_SINCE {
-                    view.by_id(topic.topic_id)
-                } else {
-                    view.by_name(&topic.name)
-                };
+                let placed = named(self.version, &topic.name, topic.topic_id).find(&view);
                 if let Ok(placed) = placed {
                     metrics::count_topic(placed.topic.id, |traffic| traffic.failed_produces += failed);
                 }

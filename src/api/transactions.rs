@@ -2,7 +2,7 @@
 
 use kafka_protocol::ResponseError;
 
-use super::Context;
+use super::{Context, rights};
 use crate::config::TransactionConfig;
 use crate::controller::NewTopic;
 use crate::protocol::ApiError;
@@ -30,12 +30,15 @@ pub fn state_topic(config: &TransactionConfig) -> NewTopic {
     }
 }
 
-/// Sends `request` to the coordinator of its id. `T` is the content of that request's [`Response`].
+/// Sends `request` to its id's coordinator, if the client has the right.
+///
+/// `T` is the content of that request's [`Response`].
 pub fn ask<T>(context: &Context, request: Request) -> impl Future<Output = Result<T, ApiError>> + use<T>
 where
     T: TryFrom<Response, Error = ()>,
 {
-    context.shard.ask_transactions(request)
+    let asked = rights::check_transaction(context, &request).map(|()| context.shard.ask_transactions(request));
+    async { asked?.await }
 }
 
 /// Awaits work that starts when `started` gives it, a bounded part at a time.

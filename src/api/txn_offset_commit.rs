@@ -3,12 +3,15 @@
 use std::ops::RangeInclusive;
 
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::txn_offset_commit_response::{TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic};
+use kafka_protocol::messages::txn_offset_commit_response::{
+    TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
+};
 use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
 
-use super::offset_commit::is_longer;
-use super::{Context, coordinators};
+use super::offset_commit::{is_for_coordinator, is_longer, with_partition};
+use super::{Context, Named, coordinators};
 use crate::group::{Commit, NewOffset};
+use crate::security::{Operation, Resource};
 use crate::transaction::{Claim, Producer, Protocol};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=5;
@@ -17,17 +20,20 @@ const ABORTABLE_SINCE: i16 = 4;
 const ADDS_PARTITION_SINCE: i16 = 5;
 
 pub async fn handle(context: &Context, request: TxnOffsetCommitRequest) -> TxnOffsetCommitResponse {
-    let (image, metadata_max_bytes) = (context.image(), context.config().groups.offset_metadata_max_bytes);
-    let unknown = ResponseError::UnknownTopicOrPartition.code();
+    let (view, metadata_max_bytes) = (context.shard.view(), context.config().groups.offset_metadata_max_bytes);
+    let authorized = context
+        .authorize(Operation::Write, Resource::TransactionalId(&request.transactional_id))
+        .and_then(|()| context.authorize(Operation::Read, Resource::Group(&request.group_id)));
     let (mut offsets, mut topics) = (Vec::new(), Vec::with_capacity(request.topics.len()));
     for asked in request.topics {
-        let topic = image.topic(&asked.name);
+        let topic =
+            authorized.and_then(|()| context.access().topic(&view, Operation::Read, Named::ByName(&asked.name)));
         let partitions = asked.partitions.into_iter().map(|one| {
             let (partition, metadata) = (one.partition_index, one.committed_metadata.unwrap_or_default());
-            let code = match topic.filter(|topic| topic.partition(partition).is_some()) {
-                None => unknown,
-                Some(_) if is_longer(&metadata, metadata_max_bytes) => ResponseError::OffsetMetadataTooLarge.code(),
-                Some(topic) => {
+            let code = match topic.and_then(|placed| with_partition(placed, partition)) {
+                Err(error) => error.code(),
+                Ok(_) if is_longer(&metadata, metadata_max_bytes) => ResponseError::OffsetMetadataTooLarge.code(),
+                Ok(topic) => {
                     let (offset, leader_epoch) = (one.committed_offset, one.committed_leader_epoch);
                     let (topic, topic_id) = (asked.name.0.clone(), topic.id);
                     offsets.push(NewOffset { topic, topic_id, partition, offset, leader_epoch, metadata });
@@ -36,10 +42,12 @@ pub async fn handle(context: &Context, request: TxnOffsetCommitRequest) -> TxnOf
             };
             TxnOffsetCommitResponsePartition::default().with_partition_index(partition).with_error_code(code)
         });
-        topics.push(TxnOffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(asked.name));
+        topics
+            .push(TxnOffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(asked.name));
     }
 
-    if topics.iter().flat_map(|topic| &topic.partitions).all(|one| one.error_code == unknown) {
+    drop(view);
+    if !topics.iter().flat_map(|topic| &topic.partitions).any(|one| is_for_coordinator(one.error_code)) {
         return TxnOffsetCommitResponse::default().with_topics(topics);
     }
     let producer = Producer::from_wire(request.producer_id.0, request.producer_epoch);
@@ -61,7 +69,7 @@ pub async fn handle(context: &Context, request: TxnOffsetCommitRequest) -> TxnOf
     if let Err(error) = outcome {
         let code = for_client(error.kind, context.version).code();
         let partitions = topics.iter_mut().flat_map(|topic| &mut topic.partitions);
-        partitions.filter(|one| one.error_code != unknown).for_each(|one| one.error_code = code);
+        partitions.filter(|one| is_for_coordinator(one.error_code)).for_each(|one| one.error_code = code);
     }
     TxnOffsetCommitResponse::default().with_topics(topics)
 }
@@ -72,8 +80,12 @@ fn for_client(error: ResponseError, version: i16) -> ResponseError {
     match error {
         ProducerFenced => InvalidProducerEpoch,
         TransactionAbortable if version < ABORTABLE_SINCE => InvalidTxnState,
-        NetworkException | ConcurrentTransactions | CoordinatorLoadInProgress if version >= LOADING_SINCE => CoordinatorLoadInProgress,
-        NetworkException | ConcurrentTransactions | CoordinatorLoadInProgress | UnknownTopicOrPartition => CoordinatorNotAvailable,
+        NetworkException | ConcurrentTransactions | CoordinatorLoadInProgress if version >= LOADING_SINCE => {
+            CoordinatorLoadInProgress
+        }
+        NetworkException | ConcurrentTransactions | CoordinatorLoadInProgress | UnknownTopicOrPartition => {
+            CoordinatorNotAvailable
+        }
         NotLeaderOrFollower => NotCoordinator,
         other => other,
     }

@@ -9,6 +9,7 @@ use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
 
 use super::Context;
 use super::api_versions::FEATURES;
+use crate::security::{Operation, Resource};
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=2;
 const RESULTS_UNTIL: i16 = 1;
@@ -19,9 +20,14 @@ const DISABLED: [(&str, i16); 3] = [("kraft.version", 0), ("share.version", 0), 
 
 pub async fn handle(context: &Context, request: UpdateFeaturesRequest) -> UpdateFeaturesResponse {
     let mut response = UpdateFeaturesResponse::default().with_error_message(None);
+    if let Err(error) = context.authorize(Operation::Alter, Resource::Cluster) {
+        return response.with_error_code(error.code());
+    }
     if let Some(problem) = request.feature_updates.iter().find_map(problem) {
         let message = format!("The update failed for all features since the following feature had an error: {problem}");
-        return response.with_error_code(ResponseError::InvalidUpdateVersion.code()).with_error_message(Some(message.into()));
+        return response
+            .with_error_code(ResponseError::InvalidUpdateVersion.code())
+            .with_error_message(Some(message.into()));
     }
     if context.version <= RESULTS_UNTIL {
         let result = |feature| UpdatableFeatureResult::default().with_feature(feature).with_error_message(None);

@@ -11,6 +11,7 @@ use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
 use super::Context;
 use crate::peer::transactions::{decision_of, leader_epochs_of};
 use crate::runtime;
+use crate::security::{Operation, Resource};
 use crate::shard::{ByShard, MARKER_WAIT_MS, Mark};
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=1;
@@ -19,6 +20,8 @@ const BY_HAND_WAIT_MS: u64 = 30_000;
 
 pub async fn handle(context: &Context, request: WriteTxnMarkersRequest) -> WriteTxnMarkersResponse {
     let (view, mut marks, mut markers) = (context.shard.view(), ByShard::default(), Vec::new());
+    let is_operator = context.may(Operation::Alter, Resource::Cluster);
+    let authorized = if is_operator { Ok(()) } else { context.authorize(Operation::ClusterAction, Resource::Cluster) };
     let mut timeout_ms = MARKER_WAIT_MS;
     for asked in request.markers {
         let (decision, mut topics) = (decision_of(&asked), Vec::new());
@@ -27,7 +30,11 @@ pub async fn handle(context: &Context, request: WriteTxnMarkersRequest) -> Write
         }
         let names_producer = decision.producer.id.0 >= 0 && decision.producer.epoch >= 0;
         for topic in asked.topics {
-            let placed = if names_producer { view.by_name(&topic.name) } else { Err(ResponseError::InvalidRequest) };
+            let placed = authorized.and(if names_producer {
+                view.by_name(&topic.name)
+            } else {
+                Err(ResponseError::InvalidRequest)
+            });
             let mut partitions = Vec::new();
             for (&index, leader_epoch) in topic.partition_indexes.iter().zip(leader_epochs_of(&topic)) {
                 let mut result = WritableTxnMarkerPartitionResult::default().with_partition_index(index);
@@ -48,7 +55,8 @@ pub async fn handle(context: &Context, request: WriteTxnMarkersRequest) -> Write
     let send = |(owner, marks)| context.shard.mark_on(owner, timeout_ms, marks);
     for outcomes in marks.into_iter().map(send).collect::<Vec<_>>() {
         for ((marker, topic, partition), outcome) in outcomes.await.expect("owners answer") {
-            markers[marker].topics[topic].partitions[partition].error_code = outcome.appended.err().map_or(0, |error| error.code());
+            markers[marker].topics[topic].partitions[partition].error_code =
+                outcome.appended.err().map_or(0, |error| error.code());
         }
     }
     WriteTxnMarkersResponse::default().with_markers(markers)

@@ -11,7 +11,9 @@ use kafka_protocol::messages::{
 };
 
 use super::{Event, Eviction, Record, Text, Topics};
+use crate::config::AuthorizerConfig;
 use crate::protocol::ApiError;
+use crate::security::{Acls, Operation, Principal, Resource, Subject, java_spelling};
 use crate::types::{Now, ProducerId, TopicId};
 
 /// The driver's name for a request, by which its reply finds the way back.
@@ -24,14 +26,28 @@ pub struct Caller {
     pub version: i16,
     pub client_id: Text,
     pub address: IpAddr,
+    /// `None` without an authorizer.
+    pub rights: Option<Rights>,
+}
+
+/// What decides which topics a caller may see.
+#[derive(Clone, Debug)]
+pub struct Rights {
+    pub config: &'static AuthorizerConfig,
+    pub acls: Acls,
+    pub principal: Principal,
 }
 
 impl Caller {
     /// The address as Java prints it, which is what tools expect.
     pub(super) fn host(&self) -> Text {
-        Text::from_string(match self.address.to_canonical() {
-            IpAddr::V4(address) => format!("/{address}"),
-            IpAddr::V6(address) => format!("/{}", address.segments().map(|part| format!("{part:x}")).join(":")),
+        Text::from_string(format!("/{}", java_spelling(self.address)))
+    }
+
+    pub(super) fn may_describe(&self, topic: &str) -> bool {
+        self.rights.as_ref().is_none_or(|Rights { config, acls, principal }| {
+            let subject = Subject { principal, address: self.address };
+            acls.operations(config, subject, Resource::Topic(topic)).contains(Operation::Describe)
         })
     }
 }

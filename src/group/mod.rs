@@ -36,7 +36,7 @@ pub(crate) use consumer::Pattern;
 pub use coordinator::Coordinator;
 pub use history::{Cause, Event, EventKind};
 pub(crate) use messages::responses;
-pub use messages::{Caller, Commit, Effects, NewOffset, Request, Response, Step, Token};
+pub use messages::{Caller, Commit, Effects, NewOffset, Request, Response, Rights, Step, Token};
 pub use records::Record;
 pub use signs::{Eviction, IdleMembers, Lapse, Signs, SlowHeart, excerpt};
 pub use standing::Standing;

@@ -8,9 +8,6 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-/// The user of every connection that has not authenticated.
-const ANONYMOUS: &str = "ANONYMOUS";
-
 /// One user, client id or address, or all those that have no quota of their own.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Who {
@@ -44,8 +41,10 @@ pub type QuotaValues = BTreeMap<QuotaKey, f64>;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Limit {
     pub value: f64,
-    /// Whether all clients of the user spend it together, whatever their ids.
-    pub is_shared: bool,
+    /// Whether each user has it to itself. If not, all users with the client id spend it together.
+    pub is_per_user: bool,
+    /// Whether each client id has it to itself. If not, all clients of the user spend it together.
+    pub is_per_client: bool,
 }
 
 /// The quotas of all entities. A clone shares everything.
@@ -132,13 +131,17 @@ impl Quotas {
     }
 
     /// The most specific quota of this kind for a client, in Apache's order. One without an id has only its user's.
-    pub fn limit(&self, client_id: &str, key: QuotaKey) -> Option<Limit> {
-        let users = [Some(Who::Named(ANONYMOUS.into())), Some(Who::Default), None];
+    pub fn limit(&self, user: &str, client_id: &str, key: QuotaKey) -> Option<Limit> {
+        let users = [Some(Who::Named(user.into())), Some(Who::Default), None];
         let clients = [Some(Who::Named(client_id.into())), Some(Who::Default), None];
         let candidates = users.iter().flat_map(|user| clients.iter().map(move |client| (user, client)));
         candidates.filter(|(_, client)| client.is_none() || !client_id.is_empty()).find_map(|(user, client)| {
             let entity = Entity { user: user.clone(), client: client.clone(), ip: None };
-            Some(Limit { value: *self.get(&entity)?.get(&key)?, is_shared: client.is_none() })
+            Some(Limit {
+                value: *self.get(&entity)?.get(&key)?,
+                is_per_user: user.is_some(),
+                is_per_client: client.is_some(),
+            })
         })
     }
 
@@ -159,7 +162,7 @@ mod tests {
     #[test]
     fn the_most_specific_quota_of_each_kind_applies() {
         let (own, named, default) =
-            (Some(Who::Named(ANONYMOUS.into())), Some(Who::Named("a".into())), Some(Who::Default));
+            (Some(Who::Named("alice".into())), Some(Who::Named("a".into())), Some(Who::Default));
         let least_specific_first = [
             (&None, &default),
             (&None, &named),
@@ -175,10 +178,11 @@ mod tests {
             let (entity, value) = (Entity { user: user.clone(), client: client.clone(), ip: None }, f64::from(rank));
             quotas.replace(entity, [(QuotaKey::ProducerByteRate, value)].into());
             assert_eq!(
-                quotas.limit("a", QuotaKey::ProducerByteRate),
-                Some(Limit { value, is_shared: client.is_none() })
+                quotas.limit("alice", "a", QuotaKey::ProducerByteRate),
+                Some(Limit { value, is_per_user: user.is_some(), is_per_client: client.is_some() })
             );
-            assert_eq!(quotas.limit("a", QuotaKey::ConsumerByteRate), None);
+            assert_eq!(quotas.limit("alice", "a", QuotaKey::ConsumerByteRate), None);
         }
+        assert_eq!(quotas.limit("bob", "a", QuotaKey::ProducerByteRate).unwrap().value, 5.0, "the default user's");
     }
 }

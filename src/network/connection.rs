@@ -119,7 +119,7 @@ impl Connection {
             "{} v{} of {size_bytes} bytes, correlation id {}, from {client_id:?} at {}",
             api::request_name(head.api_key), head.version, head.correlation_id, self.peer
         );
-        let allowance = throttle::allowance_of(self.shard, &self.activity, client_id);
+        let allowance = throttle::allowance_of(self.shard, &self.activity, &self.principal, client_id);
         let read_at_us = self.activity.read_at_us.get();
         self.vitals.on_request(self.shard, &self.socket, &head, self.activity.last_ms.get());
         if api::is_produce(&head) {

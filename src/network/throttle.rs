@@ -13,6 +13,7 @@ use super::watchdog::Activity;
 use crate::peer::CLIENT_ID_PREFIX;
 use crate::quota::Allowance;
 use crate::runtime::{self, Alarm};
+use crate::security::Principal;
 use crate::shard::Shard;
 use crate::transport::Stream;
 
@@ -20,13 +21,24 @@ use crate::transport::Stream;
 const LOOK_EVERY_MS: u64 = 500;
 
 /// Gives the quotas of the client that sent a request. It costs nothing while the cluster has none.
-pub fn allowance_of(shard: &Shard, activity: &Activity, client_id: &str) -> Option<Arc<Allowance>> {
+pub fn allowance_of(
+    shard: &Shard,
+    activity: &Activity,
+    principal: &Principal,
+    client_id: &str,
+) -> Option<Arc<Allowance>> {
     let (view, mut known) = (shard.view(), activity.allowance.borrow_mut());
     let quotas = view.image.quotas();
     if quotas.is_empty() || activity.is_peer.get() && client_id.starts_with(CLIENT_ID_PREFIX) {
         *known = None;
-    } else if !known.as_ref().is_some_and(|known| known.is_current(quotas, client_id)) {
-        *known = Some(Arc::new(Allowance::new(&shard.node.ledger, quotas, client_id, runtime::now().monotonic_ms)));
+    } else if !known.as_ref().is_some_and(|known| known.is_current(quotas, principal, client_id)) {
+        *known = Some(Arc::new(Allowance::new(
+            &shard.node.ledger,
+            quotas,
+            principal,
+            client_id,
+            runtime::now().monotonic_ms,
+        )));
         shard.billing.pass_to(known.as_ref());
     }
     known.clone()

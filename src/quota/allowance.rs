@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::ledger::Meter;
 use super::{Ledger, Windows};
 use crate::metadata::{Limit, QuotaKey, Quotas};
+use crate::security::Principal;
 
 /// In the order of a meter's rates.
 const KEYS: [QuotaKey; 4] = [
@@ -22,6 +23,7 @@ const MUTATIONS: usize = 3;
 /// Each delay that it gives is in milliseconds, and fits the wire's `throttle_time_ms`.
 pub struct Allowance {
     quotas: Quotas,
+    principal: Principal,
     client_id: Box<str>,
     limits: [Option<(f64, Arc<Mutex<Meter>>)>; 4],
     windows: Windows,
@@ -29,30 +31,34 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    pub fn new(ledger: &Ledger, quotas: &Quotas, client_id: &str, now_ms: u64) -> Self {
-        let with_meter = |Limit { value, is_shared }| {
-            (value, if is_shared { ledger.shared.clone() } else { ledger.meter_of(client_id, now_ms) })
+    pub fn new(ledger: &Ledger, quotas: &Quotas, principal: &Principal, client_id: &str, now_ms: u64) -> Self {
+        let with_meter = |Limit { value, is_per_user, is_per_client }| {
+            (
+                value,
+                ledger.meter_of((is_per_user.then_some(principal.name()), is_per_client.then_some(client_id)), now_ms),
+            )
         };
         Self {
             quotas: quotas.clone(),
+            principal: principal.clone(),
             client_id: client_id.into(),
-            limits: KEYS.map(|key| quotas.limit(client_id, key).map(with_meter)),
+            limits: KEYS.map(|key| quotas.limit(principal.name(), client_id, key).map(with_meter)),
             windows: ledger.windows,
             mutation_windows: ledger.mutation_windows,
         }
     }
 
     /// Whether it is still what `quotas` give this client.
-    pub fn is_current(&self, quotas: &Quotas, client_id: &str) -> bool {
-        self.quotas.is_same(quotas) && *self.client_id == *client_id
+    pub fn is_current(&self, quotas: &Quotas, principal: &Principal, client_id: &str) -> bool {
+        self.quotas.is_same(quotas) && self.principal == *principal && *self.client_id == *client_id
     }
 
     /// Whether `quotas` have raised or removed any of its limits.
     pub fn is_eased_by(&self, quotas: &Quotas) -> bool {
         let is_eased = |(key, limit): (&QuotaKey, &Option<(f64, _)>)| {
-            limit
-                .as_ref()
-                .is_some_and(|(old, _)| quotas.limit(&self.client_id, *key).is_none_or(|new| new.value > *old))
+            limit.as_ref().is_some_and(|(old, _)| {
+                quotas.limit(self.principal.name(), &self.client_id, *key).is_none_or(|new| new.value > *old)
+            })
         };
         !self.quotas.is_same(quotas) && KEYS.iter().zip(&self.limits).any(is_eased)
     }

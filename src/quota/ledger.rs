@@ -7,8 +7,10 @@ use std::sync::{Arc, Mutex};
 use super::rate::{Bucket, Rate, Windows};
 use crate::config::Settings;
 
-/// The most client ids that are measured apart. Any further ones share a meter, so that none goes unmeasured.
+/// The most clients that are measured apart. Any further ones share a meter, so that none goes unmeasured.
 const CLIENTS_MAX: usize = 20_000;
+/// The room that is kept beyond that, for quotas that name no client id.
+const USERS_MAX: usize = 20_000;
 /// The least time between two searches of a full ledger for idle meters.
 const SWEEP_INTERVAL_MS: u64 = 1000;
 
@@ -23,8 +25,7 @@ pub(super) struct Meter {
 pub struct Ledger {
     pub(super) windows: Windows,
     pub(super) mutation_windows: Windows,
-    /// For the quotas that name no client id.
-    pub(super) shared: Arc<Mutex<Meter>>,
+
     overflow: Arc<Mutex<Meter>>,
     clients: Mutex<Clients>,
     hasher: RandomState,
@@ -32,26 +33,29 @@ pub struct Ledger {
 
 #[derive(Default)]
 struct Clients {
-    /// By a keyed hash of the id, which may itself have 32 KiB.
+    /// By a keyed hash of the user and the id, which may itself have 32 KiB.
     meters: HashMap<u64, Arc<Mutex<Meter>>>,
     next_sweep_ms: u64,
 }
 
 impl Ledger {
     pub fn new(settings: &Settings) -> Self {
-        let (shared, overflow, clients, hasher) = Default::default();
+        let (overflow, clients, hasher) = Default::default();
         let [windows, mutation_windows] = ["quota", "controller.quota"].map(|prefix| Windows::named(settings, prefix));
-        Self { windows, mutation_windows, shared, overflow, clients, hasher }
+        Self { windows, mutation_windows, overflow, clients, hasher }
     }
 
-    pub(super) fn meter_of(&self, client_id: &str, now_ms: u64) -> Arc<Mutex<Meter>> {
-        let key = self.hasher.hash_one(client_id);
+    /// The meter of a user, of a client id, or of the two together.
+    pub(super) fn meter_of(&self, (user, client_id): (Option<&str>, Option<&str>), now_ms: u64) -> Arc<Mutex<Meter>> {
+        let key = self.hasher.hash_one((user, client_id));
         let Clients { meters, next_sweep_ms } = &mut *self.clients.lock().expect("a panic aborts");
         if meters.len() >= CLIENTS_MAX && now_ms >= *next_sweep_ms {
             *next_sweep_ms = now_ms + SWEEP_INTERVAL_MS;
             meters.retain(|_, meter| Arc::strong_count(meter) > 1 || !self.is_idle(meter, now_ms));
         }
-        if meters.len() >= CLIENTS_MAX && !meters.contains_key(&key) {
+        // Anyone can make up client ids, and must not thereby push other users onto the shared meter.
+        let meters_max = if client_id.is_some() { CLIENTS_MAX } else { CLIENTS_MAX + USERS_MAX };
+        if meters.len() >= meters_max && !meters.contains_key(&key) {
             return self.overflow.clone();
         }
         meters.entry(key).or_default().clone()
@@ -72,11 +76,16 @@ mod tests {
     fn a_full_ledger_shares_one_meter_until_some_are_idle() {
         let ledger = Ledger::new(&Settings::default());
         for client in 0..CLIENTS_MAX {
-            ledger.meter_of(&client.to_string(), 0).lock().unwrap().rates[0].record(1.0, 0, ledger.windows);
+            ledger.meter_of((None, Some(&client.to_string())), 0).lock().unwrap().rates[0].record(
+                1.0,
+                0,
+                ledger.windows,
+            );
         }
-        let held = ledger.meter_of("7", 0);
-        assert!(Arc::ptr_eq(&ledger.meter_of("late", 5000), &ledger.overflow));
-        assert!(!Arc::ptr_eq(&ledger.meter_of("late", 20_000), &ledger.overflow));
-        assert!(Arc::ptr_eq(&ledger.meter_of("7", 20_000), &held));
+        let held = ledger.meter_of((None, Some("7")), 0);
+        assert!(Arc::ptr_eq(&ledger.meter_of((None, Some("late")), 5000), &ledger.overflow));
+        assert!(!Arc::ptr_eq(&ledger.meter_of((Some("alice"), None), 5000), &ledger.overflow));
+        assert!(!Arc::ptr_eq(&ledger.meter_of((None, Some("late")), 20_000), &ledger.overflow));
+        assert!(Arc::ptr_eq(&ledger.meter_of((None, Some("7")), 20_000), &held));
     }
 }

@@ -25,7 +25,8 @@ use super::{Context, Output, Refusal, Request, decode};
 use crate::metrics::{self, Kind, Phase};
 use crate::purgatory::FetchWait;
 use crate::runtime::{self, Permit, lanes::Waiter};
-use crate::shard::{ByShard, Consumer, Fetched, Read, Shard};
+use crate::security::{Operation, Resource};
+use crate::shard::{ByShard, Consumer, Fetched, Read};
 
 pub const VERSIONS: RangeInclusive<i16> = 4..=18;
 const FOLLOWERS_ANSWER_SINCE: i16 = 11;
@@ -59,7 +60,9 @@ pub async fn answer(
     let is_read_committed = request.isolation_level == READ_COMMITTED;
     let mut reply = Reply::new(head.correlation_id, head.version, is_read_committed);
     let uses_topic_ids = head.version >= TOPIC_IDS_SINCE;
-    if let Some(sender) = follower::sender_of(&request) {
+    let sender = follower::sender_of(&request);
+    let is_impostor = sender.is_some() && context.authorize(Operation::ClusterAction, Resource::Cluster).is_err();
+    if let Some(sender) = sender.filter(|_| !is_impostor) {
         match FollowerSession::take(&mut sessions.follower, &request, sender, limits.min_bytes) {
             Ok(mut session) => {
                 session.update(context.shard, request, uses_topic_ids, &mut reply).await;
@@ -76,7 +79,10 @@ pub async fn answer(
         match sessions.take(request, uses_topic_ids, node.session_room()).await {
             Ok(mut session) => {
                 let limits = quota::narrow(context, limits);
-                let fetched = fetch(context.shard, &consumer, &session, limits, permit.as_ref()).await;
+                let fetched = match is_impostor {
+                    true => session.positions().map(|_| Err(ResponseError::TopicAuthorizationFailed)).collect(),
+                    false => fetch(context, &consumer, &session, limits, permit.as_ref()).await,
+                };
                 let is_sent = quota::admit(context, &fetched, &mut sessions.was_withheld);
                 reply.throttle_ms = context.delay_ms.get() as i32;
                 if is_sent {
@@ -111,7 +117,7 @@ impl Drop for Parked {
 }
 
 async fn fetch(
-    shard: &'static Shard,
+    context: &Context,
     consumer: &Consumer,
     session: &Session,
     limits: Limits,
@@ -121,7 +127,7 @@ async fn fetch(
         let waiter = Waiter::default();
         let waker = waiter.remote();
         let parked = Parked(FetchWait::new(limits.min_bytes, move || waker.wake()));
-        let fetched = read(shard, consumer, session, limits, Some(&parked.0)).await;
+        let fetched = read(context, consumer, session, limits, Some(&parked.0)).await;
         if fetched.iter().map(Fetched::credit_bytes).fold(0, usize::saturating_add) >= limits.min_bytes {
             return fetched;
         }
@@ -133,12 +139,12 @@ async fn fetch(
         // A fetch may always be answered early, and must not sit on memory that others wait for.
         metrics::parked(runtime::timeout(limits.max_wait, over.or(Permit::until_wanted(permit)))).await;
     }
-    read(shard, consumer, session, limits, None).await
+    read(context, consumer, session, limits, None).await
 }
 
-/// Gives one result for each of the session's partitions, in its order.
+/// Gives one result for each of the session's partitions, in its order. The client's rights are checked each time.
 async fn read(
-    shard: &'static Shard,
+    context: &Context,
     consumer: &Consumer,
     session: &Session,
     limits: Limits,
@@ -146,9 +152,14 @@ async fn read(
 ) -> Vec<Result<Fetched, ResponseError>> {
     let mut results = Vec::new();
     let mut reads = ByShard::default();
-    let view = shard.view();
+    let (shard, view, mut last) = (context.shard, context.shard.view(), None);
     for ((topic, index), position) in session.positions() {
-        results.push(Err(match topic.find(&view).and_then(|placed| placed.owner(*index)) {
+        let placed = match last {
+            Some((last_topic, placed)) if last_topic == topic => placed,
+            _ => context.access().topic(&view, Operation::Read, topic.named()),
+        };
+        last = Some((topic, placed));
+        results.push(Err(match placed.and_then(|placed| placed.owner(*index)) {
             Err(error) => error,
             Ok(owner) => {
                 reads.push(owner.shard, (results.len(), Read { partition: owner.partition, position: *position }));

@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use super::at_least_zero;
 use super::follower::FollowerSession;
+use crate::api::Named;
 use crate::runtime::{self, Permit};
 use crate::shard::{Fetched, Placed, Position, SessionRoom, View};
 use crate::types::{LeaderEpoch, Offset};
@@ -51,9 +52,13 @@ impl TopicKey {
     }
 
     pub fn find<'a>(&self, view: &'a View) -> Result<&'a Placed, ResponseError> {
+        self.named().find(view)
+    }
+
+    pub fn named(&self) -> Named<'_> {
         match self {
-            Self::Name(_, name) => view.by_name(name),
-            Self::Id(id) => view.by_id(*id),
+            Self::Name(_, name) => Named::ByName(name),
+            Self::Id(id) => Named::ById(*id),
         }
     }
 }

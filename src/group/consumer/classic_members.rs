@@ -52,7 +52,7 @@ impl Consumers {
             classic: Some(ClassicMetadata { session_timeout_ms: request.session_timeout_ms, protocols }),
             ..Profile::default()
         };
-        let update = Update { id: id.clone(), replaces, profile };
+        let update = Update { id: id.clone(), replaces, profile, matcher: None };
         self.check_update(scope, &update)?;
 
         let is_resubscribed = self.update(scope, update);

@@ -85,7 +85,7 @@ impl Consumers {
         };
         let old = self.roster.members.get(replaces.as_ref().unwrap_or(&id));
         let profile = updated_profile(old.map(|member| member.profile.clone()).unwrap_or_default(), caller, request);
-        let update = Update { id, replaces, profile };
+        let update = Update { id, replaces, matcher: profile.pattern.is_some().then(|| caller.clone()), profile };
         self.check_update(scope, &update)?;
         Ok(update)
     }

@@ -8,12 +8,15 @@ use super::assignors::{Subscriber, assign};
 use super::pattern::Pattern;
 use super::{Consumers, JOIN_EPOCH, Member, member_tombstones, profile_size_bytes};
 use crate::config::Assignor;
-use crate::group::Text;
 use crate::group::history::Cause;
 use crate::group::limits::PATTERNS_MAX;
 use crate::group::records::{Assignment, ConsumerChange, GroupEpoch, Profile, Progress, TargetEpoch};
 use crate::group::scope::{Scope, Timer};
+use crate::group::{Caller, Text};
 use crate::protocol::ApiError;
+use crate::security::Acls;
+
+const TOPICS_CHANGED: &str = "subscribed topics changed";
 
 /// A member as it will be, checked but not yet stored.
 pub struct Update {
@@ -21,6 +24,8 @@ pub struct Update {
     /// The static member whose place it takes.
     pub replaces: Option<Text>,
     pub profile: Profile,
+    /// Whose rights its regular expression is matched with, if it has one.
+    pub matcher: Option<Caller>,
 }
 
 impl Consumers {
@@ -57,7 +62,7 @@ impl Consumers {
 
     /// Stores the update and whatever follows from it. Tells whether the member's subscription changed.
     pub(super) fn update(&mut self, scope: &mut Scope, update: Update) -> bool {
-        let Update { id, replaces, profile } = update;
+        let Update { id, replaces, profile, matcher } = update;
         if let Some(old_id) = replaces {
             let old = self.roster.members[&old_id].clone();
             self.remove(scope, &old_id, Cause::by(&old_id, "a new member took over its group.instance.id"));
@@ -76,7 +81,9 @@ impl Consumers {
         if old != Some(&profile) {
             self.store(scope, ConsumerChange::Profile(id.clone(), Some(Box::new(profile))));
         }
-        self.advance_epoch(scope, trigger.map(|what| Cause::by(&id, what)));
+        let is_rematched = matcher.is_some_and(|caller| self.match_pattern(scope, &id, &caller));
+        let cause = trigger.map(|what| Cause::by(&id, what));
+        self.advance_epoch(scope, cause.or_else(|| is_rematched.then(|| Cause::of_group(TOPICS_CHANGED))));
         self.assign_if_due(scope);
         trigger.is_some()
     }
@@ -103,11 +110,10 @@ impl Consumers {
             return;
         }
         self.topics_version = Some(scope.topics_version);
-        let are_matches_changed = self.match_patterns(scope, is_stale);
+        self.forget_unused_patterns(scope);
         let topics_hash = self.topics_hash(scope);
-        let are_topics_changed = are_matches_changed || topics_hash != self.group_epoch.topics_hash;
-        let Some(cause) = cause.or_else(|| are_topics_changed.then(|| Cause::of_group("subscribed topics changed")))
-        else {
+        let are_topics_changed = topics_hash != self.group_epoch.topics_hash;
+        let Some(cause) = cause.or_else(|| are_topics_changed.then(|| Cause::of_group(TOPICS_CHANGED))) else {
             return;
         };
         let epoch = self.group_epoch.epoch.checked_add(1).unwrap_or(super::FIRST_EPOCH);
@@ -119,19 +125,33 @@ impl Consumers {
         }
     }
 
-    /// Matches the new patterns, or `all` of them, and forgets unused ones. Tells whether any match changed.
-    fn match_patterns(&mut self, scope: &mut Scope, all: bool) -> bool {
-        let unused = self.matches.keys().filter(|pattern| self.counts.patterns.get(pattern) == 0);
-        let mut changes: Vec<_> = unused.map(|pattern| ConsumerChange::Pattern(pattern.clone(), None)).collect();
-        for pattern in self.counts.patterns.keys().filter(|pattern| all || !self.matches.contains_key(*pattern)) {
-            let topics = Pattern::compile(pattern).map(|compiled| compiled.select(scope.topics)).unwrap_or_default();
-            if self.matches.get(pattern) != Some(&topics) {
-                changes.push(ConsumerChange::pattern(pattern.clone(), topics, scope.now.wall_ms));
-            }
+    /// Matches a member's pattern among the topics that it may describe, if those may have changed, and tells whether
+    /// they did. As on Apache, members with the same pattern share the matches.
+    fn match_pattern(&mut self, scope: &mut Scope, id: &Text, caller: &Caller) -> bool {
+        let Some(pattern) = self.roster.members[id].profile.pattern.clone() else { return false };
+        let acls = caller.rights.as_ref().map(|rights| &rights.acls);
+        let is_current = |(version, known): &(u64, Option<Acls>)| {
+            *version == scope.topics_version && known.as_ref().zip(acls).is_none_or(|(known, acls)| known.is_same(acls))
+        };
+        if self.matched_by.get(&pattern).is_some_and(is_current) {
+            return false;
         }
-        let is_changed = !changes.is_empty();
-        changes.into_iter().for_each(|change| self.store(scope, change));
+        self.matched_by.insert(pattern.clone(), (scope.topics_version, acls.cloned()));
+        let mut topics = Pattern::compile(&pattern).map(|compiled| compiled.select(scope.topics)).unwrap_or_default();
+        topics.retain(|topic| caller.may_describe(topic));
+        let is_changed = self.matches.get(&pattern) != Some(&topics);
+        if is_changed {
+            self.store(scope, ConsumerChange::pattern(pattern, topics, scope.now.wall_ms));
+        }
         is_changed
+    }
+
+    fn forget_unused_patterns(&mut self, scope: &mut Scope) {
+        let unused = self.matches.keys().filter(|pattern| self.counts.patterns.get(pattern) == 0);
+        for pattern in Vec::from_iter(unused.cloned()) {
+            self.matched_by.remove(&pattern);
+            self.store(scope, ConsumerChange::Pattern(pattern, None));
+        }
     }
 
     /// FNV-1a over the ids and sizes of the subscribed topics, or 0 for none. It is stored, so it must never change.

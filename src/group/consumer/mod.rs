@@ -28,6 +28,7 @@ use super::scope::Scope;
 use super::signs::Attendee;
 use super::tally::{Count, Tally};
 use super::topics::Partitions;
+use crate::security::Acls;
 use crate::types::PartitionId;
 
 /// The epoch of a new group. A member sends 0 to join, so no member may be given that.
@@ -91,8 +92,10 @@ pub struct Consumers {
     /// The topics that each regular expression matches.
     matches: BTreeMap<Text, BTreeSet<Text>>,
     counts: Counts,
-    /// The version of the topics that `matches` and the group epoch take into account.
+    /// The version of the topics that the group epoch takes into account.
     topics_version: Option<u64>,
+    /// The version of the topics, and the ACLs, by which each of `matches` was found.
+    matched_by: BTreeMap<Text, (u64, Option<Acls>)>,
 }
 
 impl Default for Consumers {
@@ -104,6 +107,7 @@ impl Default for Consumers {
             matches: BTreeMap::new(),
             counts: Counts::default(),
             topics_version: None,
+            matched_by: BTreeMap::new(),
         }
     }
 }

@@ -147,7 +147,12 @@ impl World {
     fn send(&mut self, request: Request) -> Token {
         self.serial += 1;
         let token = Token(self.serial);
-        let caller = Caller { version: self.version, client_id: "client".into(), address: Ipv4Addr::LOCALHOST.into() };
+        let caller = Caller {
+            rights: None,
+            version: self.version,
+            client_id: "client".into(),
+            address: Ipv4Addr::LOCALHOST.into(),
+        };
         self.step(|coordinator, step| coordinator.handle(step, token, &caller, request));
         self.wait(0);
         token
