@@ -8,6 +8,7 @@ use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceR
 use kafka_protocol::protocol::Request;
 
 use super::{Context, SERVED};
+use crate::shard::Shard;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=4;
 const NAMES_SOFTWARE_SINCE: i16 = 3;
@@ -16,15 +17,24 @@ pub const FEATURES: [(&str, i16); 4] =
     [("eligible.leader.replicas.version", 1), ("group.version", 1), ("metadata.version", 27), ("transaction.version", 2)];
 
 pub async fn handle(context: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
+    answer(context.shard, context.version, &request)
+}
+
+/// There is no request if its version is unknown.
+pub fn versions_before_login(shard: &Shard, version: i16, request: Option<ApiVersionsRequest>) -> ApiVersionsResponse {
+    request.map_or_else(unsupported_version, |request| answer(shard, version, &request))
+}
+
+fn answer(shard: &Shard, version: i16, request: &ApiVersionsRequest) -> ApiVersionsResponse {
     let software = [&request.client_software_name, &request.client_software_version];
-    if context.version >= NAMES_SOFTWARE_SINCE && !software.into_iter().all(|text| is_software_label(text)) {
+    if version >= NAMES_SOFTWARE_SINCE && !software.into_iter().all(|text| is_software_label(text)) {
         return ApiVersionsResponse::default().with_error_code(ResponseError::InvalidRequest.code());
     }
     let mut api_keys: Vec<_> = SERVED.iter().map(|(key, versions)| advertise(*key, versions)).collect();
     api_keys.sort_by_key(|api| api.api_key);
     let mut response = ApiVersionsResponse::default().with_api_keys(api_keys);
-    if context.version >= NAMES_SOFTWARE_SINCE {
-        response.finalized_features_epoch = context.image().feature_level().into();
+    if version >= NAMES_SOFTWARE_SINCE {
+        response.finalized_features_epoch = shard.view().image.feature_level().into();
         for (name, level) in FEATURES {
             let supported = SupportedFeatureKey::default().with_name(name.into());
             response.supported_features.push(supported.with_min_version(level).with_max_version(level));

@@ -36,6 +36,7 @@ error_codes! {
     AlterConfigsResponse: responses.error_code;
     AlterPartitionReassignmentsResponse: error_code, responses.partitions.error_code;
     AlterReplicaLogDirsResponse: results.partitions.error_code;
+    AlterUserScramCredentialsResponse: results.error_code;
     ApiVersionsResponse: error_code;
     ConsumerGroupDescribeResponse: groups.error_code;
     ConsumerGroupHeartbeatResponse: error_code;
@@ -56,6 +57,7 @@ error_codes! {
     DescribeQuorumResponse: error_code, topics.partitions.error_code;
     DescribeTopicPartitionsResponse: topics.error_code, topics.partitions.error_code;
     DescribeTransactionsResponse: transaction_states.error_code;
+    DescribeUserScramCredentialsResponse: error_code, results.error_code;
     ElectLeadersResponse: error_code, replica_election_results.partition_result.error_code;
     EndTxnResponse: error_code;
     FindCoordinatorResponse: error_code, coordinators.error_code;
@@ -76,6 +78,8 @@ error_codes! {
         groups.topics.partitions.error_code;
     OffsetForLeaderEpochResponse: topics.partitions.error_code;
     ProduceResponse: responses.partition_responses.error_code;
+    SaslAuthenticateResponse: error_code;
+    SaslHandshakeResponse: error_code;
     SyncGroupResponse: error_code;
     TxnOffsetCommitResponse: topics.partitions.error_code;
     UnregisterBrokerResponse: error_code;

@@ -20,16 +20,18 @@ use std::cell::Cell;
 use std::ops::RangeInclusive;
 
 use bytes::Bytes;
-use kafka_protocol::messages::{self, ApiKey, ApiVersionsRequest, FetchRequest, ProduceRequest};
+use kafka_protocol::messages::{self, ApiVersionsRequest, FetchRequest, ProduceRequest};
 use kafka_protocol::protocol::Request as Message;
 
 pub use access::{Access, Named};
+pub use api_versions::versions_before_login;
 pub use context::Context;
 pub use fetch::FetchSessions;
 pub use output::Output;
 
 use self::error_codes::ErrorCodes;
 use crate::metrics::{self, Kind};
+pub use crate::protocol::request_name;
 use crate::protocol::{self, EncodeError, Malformed, RequestHead};
 use crate::runtime::Permit;
 use crate::shard::Memory;
@@ -50,13 +52,15 @@ pub enum Refusal {
     Unencodable(#[from] EncodeError),
 }
 
-pub fn request_name(api_key: i16) -> String {
-    ApiKey::try_from(api_key).map_or_else(|()| format!("request {api_key}"), |key| format!("{key:?}"))
-}
-
-/// How a request's answer tells a client of its delay. These two have no field for that, and draw none.
+/// How a request's answer tells a client of its delay. These have no field for that, and draw none.
 macro_rules! throttle_of {
     (DescribeQuorumRequest) => {
+        None
+    };
+    (SaslAuthenticateRequest) => {
+        None
+    };
+    (SaslHandshakeRequest) => {
         None
     };
     (WriteTxnMarkersRequest) => {
@@ -97,6 +101,7 @@ requests! {
     alter_configs: AlterConfigsRequest,
     alter_partition_reassignments: AlterPartitionReassignmentsRequest,
     alter_replica_log_dirs: AlterReplicaLogDirsRequest,
+    alter_user_scram_credentials: AlterUserScramCredentialsRequest,
     api_versions: ApiVersionsRequest,
     consumer_group_describe: ConsumerGroupDescribeRequest,
     consumer_group_heartbeat: ConsumerGroupHeartbeatRequest,
@@ -117,6 +122,7 @@ requests! {
     describe_quorum: DescribeQuorumRequest,
     describe_topic_partitions: DescribeTopicPartitionsRequest,
     describe_transactions: DescribeTransactionsRequest,
+    describe_user_scram_credentials: DescribeUserScramCredentialsRequest,
     elect_leaders: ElectLeadersRequest,
     end_txn: EndTxnRequest,
     find_coordinator: FindCoordinatorRequest,
@@ -135,6 +141,8 @@ requests! {
     offset_delete: OffsetDeleteRequest,
     offset_fetch: OffsetFetchRequest,
     offset_for_leader_epoch: OffsetForLeaderEpochRequest,
+    sasl_authenticate: SaslAuthenticateRequest,
+    sasl_handshake: SaslHandshakeRequest,
     sync_group: SyncGroupRequest,
     txn_offset_commit: TxnOffsetCommitRequest,
     unregister_broker: UnregisterBrokerRequest,
@@ -161,8 +169,13 @@ impl Request {
     /// A request may stay parked for minutes, and must not keep its neighbours' memory meanwhile.
     pub fn detach(mut head: RequestHead, frame: Bytes) -> Self {
         head.client_id = head.client_id.map(|id| id.to_string().into());
-        Self { head, frame: if frame.len() <= DETACHED_MAX_BYTES { Bytes::copy_from_slice(&frame) } else { frame } }
+        Self { head, frame: detached(frame) }
     }
+}
+
+/// A frame that no longer shares a block with others.
+pub fn detached(frame: Bytes) -> Bytes {
+    if frame.len() <= DETACHED_MAX_BYTES { Bytes::copy_from_slice(&frame) } else { frame }
 }
 
 /// Handles `request`, and appends its reply to `output`. A peer's fetch stops waiting once `is_hurried` is set.

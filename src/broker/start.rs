@@ -12,7 +12,7 @@ use super::changes::Changes;
 use super::events::{Event, Events};
 use super::join::{Joined, join};
 use super::plan::{Machine, Plan};
-use crate::config::BrokerConfig;
+use crate::config::{BrokerConfig, INITIAL_USERS};
 use crate::controller::{Command, Loss};
 use crate::http::{Site, Stage};
 use crate::log::folder::Folders;
@@ -54,6 +54,12 @@ pub fn start(config: Arc<BrokerConfig>, events: &Events, site: &'static Site) ->
     let plan = Plan::new(&config, &machine)?;
     start_threads(&mut threads, &plan)?;
     announce(&plan, &folders);
+    for user in config.sasl.initial_users.iter().filter(|user| image.scram().get(&user.name, user.hash).is_none()) {
+        warn!(
+            "the SCRAM user {:?} of {INITIAL_USERS} is not added: that counts only as a cluster is founded",
+            user.name
+        );
+    }
 
     let broker_epoch = broker_epoch.expect("a broker registers");
     let report = |losses| report_losses(&quorum, &image, (config.node_id, broker_epoch), losses);

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use crate::config::{Loaded, Origin, Problem, Problems, Sources};
-use crate::transport::listeners;
+use crate::config::{INITIAL_USERS, Loaded, Origin, Problem, Problems, Sources};
+use crate::transport::{listeners, oauth};
 
 /// The exit status of a command whose settings are refused.
 pub const EXIT_BAD_SETTINGS: u8 = 2;
@@ -27,6 +27,10 @@ pub struct SourceArgs {
     /// Set one key, overriding the file and KAFKA_* variables (may be repeated)
     #[arg(long = "set", visible_alias = "override", value_name = "KEY=VALUE")]
     overrides: Vec<String>,
+
+    /// Found a new cluster with this user, as 'SCRAM-SHA-512=[name=alice,password=...]' (may be repeated)
+    #[arg(long, value_name = "USER")]
+    add_scram: Vec<String>,
 }
 
 impl SourceArgs {
@@ -36,15 +40,18 @@ impl SourceArgs {
             .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
             .collect();
         environment.sort();
+        let initial_users =
+            (!self.add_scram.is_empty()).then(|| format!("{INITIAL_USERS}={}", self.add_scram.join(",")));
         let loaded = Sources {
             profile: self.profile.clone(),
             file: self.config.as_deref().map(read_file).transpose()?,
             environment,
-            overrides: self.overrides.clone(),
+            overrides: self.overrides.iter().cloned().chain(initial_users).collect(),
             host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         }
         .load()?;
         listeners::install(&loaded.config)?;
+        oauth::check_files(&loaded.config)?;
         Ok(loaded)
     }
 }

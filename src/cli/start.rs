@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use super::source::{EXIT_BAD_SETTINGS, SourceArgs};
+use crate::transport::login;
 use crate::{broker, logging};
 
 pub fn run(source: &SourceArgs) -> ExitCode {
@@ -16,6 +17,7 @@ pub fn run(source: &SourceArgs) -> ExitCode {
     logging::start(&loaded.config.settings);
     let is_json = logging::is_json(&loaded.config.settings);
     loaded.warning_lines().iter().for_each(|line| tracing::warn!("{line}"));
+    login::begin(&loaded.config);
     match broker::run(loaded.config) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

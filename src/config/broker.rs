@@ -9,8 +9,8 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::{
-    AuthorizerConfig, ClusterConfig, GroupConfig, HttpListener, Problem, Problems, ReplicationConfig, SecurityProtocol,
-    Settings, Sources, TlsConfig, TopicConfig, TransactionConfig, groups, listeners, rules, topic,
+    AuthorizerConfig, ClusterConfig, GroupConfig, HttpListener, Problem, Problems, ReplicationConfig, SaslConfig,
+    SecurityProtocol, Settings, Sources, TlsConfig, TopicConfig, TransactionConfig, groups, listeners, rules, topic,
 };
 use crate::types::NodeId;
 
@@ -66,6 +66,7 @@ pub struct BrokerConfig {
     pub controller_protocol: SecurityProtocol,
     /// By name, for each listener with TLS that this node binds or dials.
     pub tls: BTreeMap<String, TlsConfig>,
+    pub sasl: SaslConfig,
     /// `ringway.http.listener`.
     pub http_listener: Option<HttpListener>,
     /// Never empty.
@@ -174,7 +175,7 @@ impl BrokerConfig {
         let threads: usize = thread_keys.iter().map(|name| settings.get::<usize>(name)).sum();
         let buffer_bytes = |name| usize::try_from(settings.get::<i64>(name)).ok().filter(|&size| size > 0);
         let interval_ms = |name| u64::try_from(settings.get::<i64>(name)).ok().filter(|&ms| ms != i64::MAX as u64);
-        Some(Self {
+        let config = Self {
             node_id: NodeId(settings.get("node.id")),
             cluster_id,
             rack: settings.non_empty("broker.rack").map(str::to_owned),
@@ -184,6 +185,7 @@ impl BrokerConfig {
             listeners,
             controller_protocol,
             tls,
+            sasl: SaslConfig::default(),
             http_listener: http_listener?,
             metadata_log_dir: metadata_log_dir.unwrap_or_else(|| log_dirs[0].clone()),
             log_dirs,
@@ -224,7 +226,9 @@ impl BrokerConfig {
             topic_defaults: Arc::new(topic::defaults(&settings)),
             settings,
             ignored: Vec::new(),
-        })
+        };
+        let sasl = SaslConfig::build(&config, problems);
+        problems.errors.is_empty().then_some(Self { sasl, ..config })
     }
 }
 

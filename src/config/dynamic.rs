@@ -104,7 +104,8 @@ pub fn check_dynamic_key(name: &str, value: &str, is_for_one_node: bool) -> Resu
     let Some(key) = table::find_with_listener_prefix(name) else { return Ok(()) };
     let (is_for_listener, name) = (key.name != name, shortened(name));
     let is_for_security = key.name.starts_with("ssl.") || key.name.starts_with("sasl.");
-    if !is_for_listener && !key.is_changeable() {
+    // Where keys and tokens come from is not for a client to choose: a `file:` URL would reach this node's files.
+    if (!is_for_listener || key.name.starts_with("sasl.")) && !key.is_changeable() {
         // Tools and scripts look for Apache's opening words.
         Err(format!(
             "Cannot update these configs dynamically: {name}. Set it in the node's file, and restart the node."

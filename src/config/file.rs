@@ -2,6 +2,8 @@
 //!
 //! No error quotes a line of the file, which might hold a secret.
 
+use std::borrow::Cow;
+
 use toml::de::{DeTable, DeValue};
 
 use super::load::Entry;
@@ -14,13 +16,17 @@ pub(super) fn is_toml(path: &str) -> bool {
     path.to_ascii_lowercase().ends_with(".toml")
 }
 
-/// The file's entries, in the order written.
-pub(super) fn entries(path: &str, bytes: &[u8]) -> Result<Vec<Entry>, Problem> {
-    // A byte order mark names the encoding. Without one, what is not UTF-8 is Latin-1, as Java writes it.
-    let text = match encoding_rs::UTF_8.decode(bytes) {
+/// A byte order mark names the encoding. Without one, what is not UTF-8 is Latin-1, as Java writes it.
+pub(super) fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => text,
         _ => encoding_rs::WINDOWS_1252.decode(bytes).0,
-    };
+    }
+}
+
+/// The file's entries, in the order written.
+pub(super) fn entries(path: &str, bytes: &[u8]) -> Result<Vec<Entry>, Problem> {
+    let text = decode(bytes);
     let file = File { path, text: &text };
     if text.contains('\0') {
         return Err(Problem::new("", &file.at(None), "is not text").hint("save it as UTF-8"));

@@ -1,11 +1,12 @@
 //! Merges the sources of a node's settings, and reports every problem with the result.
 //!
 //! Later wins: default, profile, file, `KAFKA_*` variables, `--set`. Only the value that
-//! wins is checked, so a later source can mend an earlier one. The caller does the I/O.
+//! wins is checked, so a later source can mend an earlier one. The caller brings all but the JAAS file.
 
 use indexmap::IndexMap;
 
 use super::profile::{self, PROFILES, Profile};
+use super::sasl::JaasFile;
 use super::table::{self, Key, Scope};
 use super::value::{canonical, shortened, suggestion};
 use super::{BrokerConfig, Origin, Problem, Problems, Settings, environment, file, rules};
@@ -116,6 +117,7 @@ impl Sources {
         }
         let cluster_id = problems.keep(self.cluster_id()).flatten();
         rules::apply_defaults(&mut settings, self.file.is_some());
+        JaasFile::load(&mut settings, &self.environment);
 
         let refused = problems.errors.len();
         let config = BrokerConfig::build(settings, cluster_id, &self.host_name, &mut problems);

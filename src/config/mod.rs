@@ -1,7 +1,7 @@
 //! Settings: Apache's keys, meanings and defaults, and Ringway's own under `ringway.`.
 //!
 //! [`Sources::load`] turns a profile, a file, variables and flags into a [`BrokerConfig`], which
-//! in turn validates and describes topics' settings. Nothing here does I/O.
+//! in turn validates and describes topics' settings. Only a JAAS file is read here.
 //!
 //! To act on another key: write `acted` and a description in its row of `keys.tsv`, read it in
 //! `broker.rs`, `groups.rs` or `topic.rs`, and run `UPDATE_DOCS=1 cargo test --lib config::reference`.
@@ -16,6 +16,7 @@ mod error;
 mod file;
 mod groups;
 mod http;
+mod jaas;
 mod listeners;
 mod load;
 mod profile;
@@ -23,6 +24,7 @@ mod properties;
 #[cfg(test)]
 mod reference;
 mod rules;
+mod sasl;
 mod secret;
 mod settings;
 mod table;
@@ -41,6 +43,10 @@ pub use groups::{Assignor, GroupConfig};
 pub use http::HttpListener;
 pub use listeners::SecurityProtocol;
 pub use load::{Loaded, Sources};
+pub use sasl::{
+    Check, Credentials, INITIAL_USERS, InitialUser, Location, Mechanism, Offer, SaslConfig, SaslListener, SaslLogin,
+    ScramHash, ScramSecret, TokenRules, TokenSource,
+};
 pub use secret::Secret;
 pub use settings::{Effective, Settings};
 pub use tls::{ClientAuth, KEYSTORE, Store, StoreKeys, TRUSTSTORE, TlsConfig};

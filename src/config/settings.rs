@@ -6,7 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
+use super::sasl::JaasFile;
 use super::table::{self, Key, Scope};
 use super::value::unit_ms;
 use super::{ConfigSource, Origin, Problem};
@@ -21,6 +23,7 @@ pub struct Settings {
     /// What was set while the node ran, for it alone and for the whole cluster. Only here may a key be unknown.
     for_node: BTreeMap<String, String>,
     for_cluster: BTreeMap<String, String>,
+    pub(super) jaas_file: Option<Arc<JaasFile>>,
 }
 
 /// One line of `ringway check`.
@@ -50,7 +53,7 @@ impl Settings {
         for_cluster: BTreeMap<String, String>,
         for_node: BTreeMap<String, String>,
     ) -> Self {
-        Self { values: self.values.clone(), for_node, for_cluster }
+        Self { values: self.values.clone(), for_node, for_cluster, jaas_file: self.jaas_file.clone() }
     }
 
     /// The value of a broker key, or `None` when it has none.

@@ -24,6 +24,8 @@ const LISTENER_KEYS: [&str; 2] = ["max.connection.creation.rate", "max.connectio
 pub(super) const MISSING_FEATURES: &[(&str, &str)] = &[
     ("security", "Ringway has no TLS, SASL or ACLs yet"),
     ("tokens", "Ringway has no delegation tokens"),
+    ("kerberos", "Ringway has no Kerberos"),
+    ("assertions", "Ringway asks for a token only with a client id and secret, not with an assertion"),
     ("metrics", "Ringway has no metrics reporters yet"),
     ("share", "Ringway has no share groups or streams groups yet"),
     ("tiering", "Ringway has no tiered storage yet"),
@@ -91,7 +93,8 @@ impl Key {
 
     /// Why the key has no effect under `name`, which may have a listener's prefix.
     pub fn unsupported_as(&self, name: &str) -> Option<&'static str> {
-        let is_for_all = self.name != name && !LISTENER_KEYS.contains(&self.name) && !self.is_for_tls();
+        let is_for_all =
+            self.name != name && !LISTENER_KEYS.contains(&self.name) && !self.is_for_tls() && !self.is_for_sasl();
         self.unsupported.or(is_for_all.then_some("Ringway cannot set it for single listeners"))
     }
 
@@ -99,6 +102,13 @@ impl Key {
     fn is_for_tls(&self) -> bool {
         self.name.starts_with("ssl.") && !self.name.starts_with("ssl.allow.")
             || ["principal.builder.class", "security.providers"].contains(&self.name)
+    }
+
+    /// Whether each listener reads the key for its logins.
+    fn is_for_sasl(&self) -> bool {
+        let others =
+            ["connection.failed.authentication.delay.ms", "connections.max.reauth.ms", "ringway.sasl.login.timeout.ms"];
+        self.name.starts_with("sasl.") && !self.name.starts_with("sasl.mechanism.") || others.contains(&self.name)
     }
 
     pub fn is_secret(&self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BrokerEdit, Growth, IsrChange, Loss, Move, NewTopic, QuotaEdit, TopicEdit, TopicRef};
+use super::{BrokerEdit, Growth, IsrChange, Loss, Move, NewTopic, QuotaEdit, ScramEdit, TopicEdit, TopicRef};
 use crate::config::Address;
 use crate::metadata::{Broker, Overrides, Partition, Topic};
 use crate::protocol::ApiError;
@@ -87,6 +87,7 @@ pub enum Command {
     },
     CreateAcls(Vec<Acl>),
     DeleteAcls(Vec<AclFilter>),
+    AlterScram(Vec<ScramEdit>),
 }
 
 /// Something for each of some partitions, by topic name and index.
@@ -183,6 +184,7 @@ impl Command {
                 | AlterQuotas { .. }
                 | CreateAcls(_)
                 | DeleteAcls(_)
+                | AlterScram(_)
                 | ElectLeaders { .. }
                 | Reassign { .. }
         )
@@ -205,6 +207,7 @@ impl Command {
             Self::AlterPartitions { changes, .. } => {
                 matches!(outcome, Outcome::Partitions(results) if results.len() == changes.len())
             }
+            Self::AlterScram(edits) => matches!(outcome, Outcome::Each(results) if results.len() == edits.len()),
             Self::CreateAcls(acls) => matches!(outcome, Outcome::Each(results) if results.len() == acls.len()),
             Self::DeleteAcls(filters) => matches!(outcome, Outcome::Acls(results) if results.len() == filters.len()),
             Self::AllocateProducerIds => matches!(outcome, Outcome::ProducerIds(_)),

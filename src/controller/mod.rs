@@ -18,6 +18,7 @@ mod isr;
 mod placement;
 mod quotas;
 mod reassignment;
+mod scram;
 #[cfg(test)]
 pub(crate) mod tests;
 mod topics;
@@ -33,6 +34,7 @@ pub use configs::{ConfigChange, ConfigEdit, TopicEdit};
 pub use isr::IsrChange;
 pub use quotas::QuotaEdit;
 pub use reassignment::Move;
+pub use scram::ScramEdit;
 pub use topics::{Growth, METADATA_TOPIC, NewTopic, TopicRef};
 
 use crate::config::BrokerConfig;
@@ -106,6 +108,7 @@ impl<'a> Controller<'a> {
             Command::AlterTopicConfigs { topics, validate_only } => {
                 Ok(self.for_each_topic(topics, validate_only, Self::alter_topic))
             }
+            Command::AlterScram(edits) => Ok(Outcome::Each(edits.into_iter().map(|it| self.alter_scram(it)).collect())),
             Command::CreateAcls(acls) => self.create_acls(acls),
             Command::DeleteAcls(filters) => Ok(self.delete_acls(&filters)),
             Command::AllocateProducerIds => Ok(self.allocate_producer_ids()),

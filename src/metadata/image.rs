@@ -13,7 +13,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::topic::collision_key;
 use super::{
-    Broker, FEATURE_LEVEL, Overrides, Partition, PartitionChange, Quotas, Record, Topic, is_internal_topic,
+    Broker, FEATURE_LEVEL, Overrides, Partition, PartitionChange, Quotas, Record, ScramUsers, Topic, is_internal_topic,
     overrides_size_bytes,
 };
 use crate::config::{BrokerConfig, ConfigError};
@@ -43,6 +43,7 @@ pub struct Image {
     config: InForce,
     quotas: Quotas,
     acls: Acls,
+    scram: ScramUsers,
     topics_by_id: FastMap<TopicId, Arc<Topic>>,
     topics_by_name: FastMap<Arc<str>, Arc<Topic>>,
     topics_in_order: OrdMap<Arc<str>, Arc<Topic>>,
@@ -141,6 +142,10 @@ impl Image {
 
     pub fn quotas(&self) -> &Quotas {
         &self.quotas
+    }
+
+    pub fn scram(&self) -> &ScramUsers {
+        &self.scram
     }
 
     pub fn acls(&self) -> &Acls {
@@ -267,6 +272,7 @@ impl Image {
         let quotas = self.quotas.entries();
         records
             .extend(quotas.map(|(entity, values)| Record::Quotas { entity: entity.clone(), values: values.clone() }));
+        records.extend(self.scram.to_records());
         if !self.acls.is_empty() {
             records.push(Record::AclsAdded(self.acls.iter().cloned().collect()));
         }
@@ -305,6 +311,7 @@ impl Image {
                 touched.has_settings |= broker.is_none_or(|id| id == config.node_id);
             }
             Record::Quotas { entity, values } => self.quotas.replace(entity, values),
+            Record::ScramCredential { user, hash, credential } => self.scram.replace(user, hash, credential),
             Record::AclsAdded(acls) => acls.into_iter().for_each(|acl| self.acls.insert(acl)),
             Record::AclsRemoved(acls) => acls.iter().for_each(|acl| self.acls.remove(acl)),
             Record::PartitionsChanged { states, topics } => {

@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{Entity, Partition, QuotaValues};
+use crate::config::ScramHash;
 use crate::security::Acl;
+use crate::security::sasl::ScramCredential;
 use crate::types::{BrokerEpoch, DirectoryId, NodeId, TopicId};
 
 /// The highest feature level that this build understands, and the one that a new cluster starts at.
@@ -53,6 +55,8 @@ pub enum Record {
     AclsAdded(Vec<Acl>),
     /// Removes ACLs.
     AclsRemoved(Vec<Acl>),
+    /// Replaces a user's credential for one mechanism, or with `None`, deletes it.
+    ScramCredential { user: Arc<str>, hash: ScramHash, credential: Option<ScramCredential> },
 }
 
 /// One partition of a [`Record::PartitionsChanged`]. Its partition epoch rises by one.
@@ -173,7 +177,9 @@ mod tests {
             operation: Operation::Describe,
             is_allowed: false,
         }];
-        let cases: [(Record, &[u8]); 13] = [
+        let credential = Some(postcard::from_bytes::<ScramCredential>(b"\x01s\x80\x20\x01k\x01v").unwrap());
+        assert_eq!(credential.as_ref().map(|it| (&it.salt[..], it.iterations)), Some((&b"s"[..], 4096)));
+        let cases: [(Record, &[u8]); 14] = [
             (Record::Cluster { id: "id".into(), feature_level: 1 }, b"\x00\x02id\x01"),
             (
                 Record::Broker(broker),
@@ -198,6 +204,10 @@ mod tests {
             (Record::BrokerOverrides { broker: None, overrides }, b"\x09\x00\x01\x01k\x01v"),
             (Record::Quotas { entity, values }, b"\x0a\x01\x00\x01\x01\x01c\x00\x01\x01\0\0\0\0\0\0\0\x40"),
             (Record::AclsAdded(acls.clone()), b"\x0b\x01\x01\x01\x01n\x01p\x01h\x06\x00"),
+            (
+                Record::ScramCredential { user: "u".into(), hash: ScramHash::Sha512, credential },
+                b"\x0d\x01u\x01\x01\x01s\x80\x20\x01k\x01v",
+            ),
             (Record::AclsRemoved(acls), b"\x0c\x01\x01\x01\x01n\x01p\x01h\x06\x00"),
         ];
         for (record, body) in cases {

@@ -7,6 +7,7 @@ pub mod exposition;
 pub mod figures;
 mod histogram;
 mod load;
+pub mod logins;
 mod phases;
 mod requests;
 mod sampler;

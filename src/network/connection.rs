@@ -1,5 +1,6 @@
 //! One client's connection.
 //!
+//! - On a SASL listener, nothing is served before a login, or after its session has run out.
 //! - Replies leave in the order of the requests.
 //! - Produces overlap: each is handed to its owners, whole, before the next is looked at.
 //! - Any other request waits until those before it are answered, and holds back those after it.
@@ -19,6 +20,7 @@ use bytes::Bytes;
 use futures_lite::FutureExt;
 
 use super::frames::Frames;
+use super::login::{self, Lease, Wire};
 use super::throttle::{self, Mute};
 use super::vitals::Vitals;
 use super::watchdog::Activity;
@@ -26,11 +28,13 @@ use super::{Close, Network, sender};
 use crate::api::produce::{self, PendingProduce};
 use crate::api::{self, FetchSessions, Output, Refusal};
 use crate::config::Listener;
+use crate::log::Piece;
 use crate::logging;
 use crate::metrics::{self, Kind, Meter, Phase, Unsent};
 use crate::protocol::RequestHead;
 use crate::runtime::{self, lanes};
 use crate::security::Principal;
+use crate::security::sasl::{Server, Session};
 use crate::shard::Shard;
 use crate::transport::Stream;
 
@@ -44,6 +48,7 @@ pub struct Connection {
     peer: SocketAddr,
     listener: &'static Listener,
     principal: Principal,
+    lease: Option<Box<Lease>>,
     activity: Rc<Activity>,
     vitals: Vitals,
     frames: Frames,
@@ -75,6 +80,7 @@ impl Connection {
             peer,
             listener,
             principal,
+            lease: None,
             activity,
             frames: Frames::default(),
             read_ahead: None,
@@ -100,6 +106,11 @@ impl Connection {
     }
 
     async fn serve(mut self) -> Close {
+        if self.listener.protocol.has_sasl()
+            && let Err(reason) = Box::pin(self.log_in(None)).await
+        {
+            return reason;
+        }
         loop {
             if let Err(reason) = self.serve_next().await {
                 // The requests before the bad one, or before a half close, still get their answers.
@@ -108,6 +119,17 @@ impl Connection {
             }
             runtime::yield_if_needed().await;
         }
+    }
+
+    async fn log_in(&mut self, renewal: Option<(Session, Bytes)>) -> Result<(), Close> {
+        let renewal_began_ms = renewal.is_some().then(|| runtime::now().monotonic_ms);
+        poll_fn(|context| self.poll_answered(context)).await?;
+        let (shard, place) = (self.shard, (self.listener.name.as_str(), self.peer));
+        let session = login::run(self, shard, place, renewal).await?;
+        self.principal = session.principal.clone();
+        self.lease = Lease::begin(session, renewal_began_ms);
+        self.activity.touch();
+        Ok(())
     }
 
     async fn serve_next(&mut self) -> Result<(), Close> {
@@ -119,6 +141,14 @@ impl Connection {
             "{} v{} of {size_bytes} bytes, correlation id {}, from {client_id:?} at {}",
             api::request_name(head.api_key), head.version, head.correlation_id, self.peer
         );
+        if let Some(lease) = &self.lease
+            && let Some(session) = lease.admit(&head, &self.listener.name)?
+        {
+            // It may wait long for the produces before it, and must not keep its neighbours' memory meanwhile.
+            let handshake = api::detached(frame);
+            drop(head);
+            return Box::pin(self.log_in(Some((session, handshake)))).await;
+        }
         let allowance = throttle::allowance_of(self.shard, &self.activity, &self.principal, client_id);
         let read_at_us = self.activity.read_at_us.get();
         self.vitals.on_request(self.shard, &self.socket, &head, self.activity.last_ms.get());
@@ -225,6 +255,23 @@ impl Connection {
     fn abandon_produces(&mut self) {
         self.network.unanswered_produces.update(|count| count - self.produces.len());
         self.produces.clear();
+    }
+}
+
+impl Wire for Connection {
+    async fn receive(&mut self, server: &Server) -> Result<Bytes, Close> {
+        // Only a renewal has a lease, and its frames may have been read already.
+        if self.lease.is_none() {
+            return login::receive_from_stranger(&mut self.socket, server).await;
+        }
+        let frame = poll_fn(|context| self.poll_frame(context)).await?;
+        server.check_size((frame.len() as u32).to_be_bytes())?;
+        Ok(frame)
+    }
+
+    async fn send(&mut self, frame: Bytes) -> Result<(), Close> {
+        self.output.pieces().extend((!frame.is_empty()).then_some(Piece::Memory(frame)));
+        poll_fn(|context| self.poll_answered(context)).await
     }
 }
 

@@ -5,6 +5,7 @@ mod census;
 mod connection;
 mod frames;
 mod limits;
+mod login;
 mod sealer;
 mod sender;
 mod throttle;
@@ -23,6 +24,7 @@ pub use census::Census;
 use self::watchdog::Activity;
 use crate::api::Refusal;
 use crate::runtime::{self, LogThrottle};
+use crate::security::sasl;
 use crate::transport::Failure;
 
 /// How long a stopping shard waits for the answers to produces that it has already read.
@@ -84,6 +86,14 @@ enum Close {
     Revoked,
     #[error("a segment could not be sent: {0}")]
     Segment(std::io::Error),
+    #[error(transparent)]
+    Login(#[from] sasl::Failure),
+    #[error("it did not log in within the {0} ms of ringway.sasl.login.timeout.ms")]
+    LoginTimedOut(u64),
+    #[error("too many large or unchecked logins are under way")]
+    LoginsFull,
+    #[error("the session of {0} ran out, by connections.max.reauth.ms or its token's expiry, and was not renewed")]
+    SessionExpired(String),
     #[error(transparent)]
     Refused(#[from] Refusal),
 }

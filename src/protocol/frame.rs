@@ -6,12 +6,17 @@
 use std::marker::PhantomData;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 
 use super::Malformed;
 use super::walk::{Cursor, ELEMENT_MAX_BYTES, survey};
 
 const SIZE_FIELD_BYTES: usize = size_of::<i32>();
+
+pub fn request_name(api_key: i16) -> String {
+    ApiKey::try_from(api_key).map_or_else(|()| format!("request {api_key}"), |key| format!("{key:?}"))
+}
 
 /// The start of a request's header, which is the same for every key and version.
 #[derive(Clone, Debug, PartialEq, Eq)]

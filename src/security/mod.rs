@@ -3,6 +3,7 @@
 mod acl;
 mod mapping;
 mod principal;
+pub mod sasl;
 
 pub use acl::{
     Acl, AclFilter, Acls, Operation, Operations, PatternFilter, Resource, ResourceKind, Subject, java_spelling,

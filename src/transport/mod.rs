@@ -6,6 +6,8 @@ mod der;
 mod failure;
 mod legacy;
 pub mod listeners;
+pub mod login;
+pub mod oauth;
 mod pem;
 mod session;
 mod stores;

@@ -7,6 +7,7 @@ use kafka_protocol::ResponseError;
 use crate::metrics::figures::{
     ClusterFigures, NodeFigures, PartitionFigures, QUANTILES, RequestFigures, ShardFigures, Timing, Traffic,
 };
+use crate::metrics::logins::{self, Event};
 use crate::metrics::text::Text;
 
 /// The end of a name, its help, and where its value is.
@@ -34,6 +35,24 @@ pub(super) fn controller(text: &mut Text, cluster: &ClusterFigures) {
     let help = "Leaders that this controller elected though they may lack committed records.";
     text.counter("kafka_controller_controllerstats_uncleanleaderelections_total", help)
         .value(cluster.unclean_elections);
+}
+
+pub(super) fn logins(text: &mut Text) {
+    let counters = [
+        (Event::Authenticated, "successful_authentication_total", "SASL logins."),
+        (Event::Refused, "failed_authentication_total", "SASL logins that failed."),
+        (Event::Reauthenticated, "successful_reauthentication_total", "Renewals of a SASL session."),
+        (Event::RefusedAgain, "failed_reauthentication_total", "Renewals of a SASL session that failed."),
+        (Event::Expired, "expired_connections_killed_count", "Connections closed because their session had run out."),
+    ];
+    let by_listener = logins::by_listener();
+    for (event, name, help) in counters {
+        let name = format!("kafka_server_socket_server_metrics_{name}");
+        let mut family = text.counter(&name, help);
+        by_listener
+            .iter()
+            .for_each(|(listener, counts)| family.sample(&[("listener", listener)], counts[event as usize]));
+    }
 }
 
 pub(super) fn broker(text: &mut Text, node: &NodeFigures) {

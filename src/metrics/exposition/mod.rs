@@ -23,6 +23,7 @@ pub fn render(subject: Subject<'_>, state: Option<u8>, process: &ProcessFigures)
         let help = "1 starting, 2 recovering, 3 running, 6 stopping.";
         text.gauge("kafka_server_kafkaserver_brokerstate", help).value(state);
     }
+    apache::logins(&mut text);
     match subject {
         Subject::Starting => {}
         Subject::Controller(cluster) => apache::controller(&mut text, cluster),
@@ -58,7 +59,7 @@ mod tests {
         for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
             assert!(seen.insert(name), "{name} is declared twice");
             let stem = name.strip_suffix("_count").or(name.strip_suffix("_sum")).unwrap_or(name);
-            assert!(is_listed(stem), "docs/metrics.md lacks {name}");
+            assert!(is_listed(stem) || is_listed(name), "docs/metrics.md lacks {name}");
         }
     }
 }

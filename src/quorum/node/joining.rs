@@ -14,6 +14,7 @@ use crate::quorum::QuorumError;
 use crate::quorum::members::{Member, Membership};
 use crate::quorum::message::{Body, Sender};
 use crate::quorum::store::{Applied, Store};
+use crate::security::sasl::ScramCredential;
 use crate::types::{DirectoryId, NodeId};
 
 /// The same complaint is logged once in this time, and so many different ones.
@@ -179,7 +180,13 @@ impl QuorumNode {
         tracing::info!("founding cluster {id}, whose voters are {}", list(&seats));
 
         let membership = Membership { founding: Some(self.consensus.store().owner.directory), seats, members };
-        let (image, _) = Image::default().apply([Record::Cluster { id, feature_level: FEATURE_LEVEL }], &config)?;
+        // Only here are these users read, so no later start brings back one that was changed or deleted.
+        let users = config.sasl.initial_users.iter().map(|user| {
+            let credential = Some(ScramCredential::of(user, draw_id(&mut self.random).as_bytes()));
+            Record::ScramCredential { user: user.name.as_str().into(), hash: user.hash, credential }
+        });
+        let records = [Record::Cluster { id, feature_level: FEATURE_LEVEL }].into_iter().chain(users);
+        let (image, _) = Image::default().apply(records, &config)?;
         self.consensus.found(Applied { index: 1, term: 1, image: Arc::new(image), membership }, &mut self.effects)
     }
 
