@@ -14,7 +14,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut};
@@ -22,6 +22,7 @@ use bytes::{Buf, BufMut};
 use super::QuorumError;
 
 pub(super) const FILE_NAME: &str = "metadata.log";
+const OWNER_ONLY: u32 = 0o600;
 const DRAFT_NAME: &str = "metadata.log.new";
 
 const MAGIC: &[u8; 8] = b"RINGMETA";
@@ -36,6 +37,15 @@ pub(super) struct Journal {
     size_bytes: u64,
     /// Zero until the file's name is known to be durable too.
     synced_bytes: u64,
+}
+
+/// The metadata holds passwords. Where the mode cannot be changed, as on another user's file, the node runs on.
+fn keep_private(file: &File, path: &Path) -> Result<(), QuorumError> {
+    let is_shared = file.metadata().map_err(failed("read", path))?.mode() & 0o077 != 0;
+    if is_shared && let Err(error) = file.set_permissions(fs::Permissions::from_mode(OWNER_ONLY)) {
+        tracing::warn!("others can read the secrets in {}, and `chmod 600` failed: {error}", path.display());
+    }
+    Ok(())
 }
 
 /// A frame that passed its checks.
@@ -55,6 +65,7 @@ impl Journal {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(failed("open", &path))?,
         };
+        keep_private(&file, &path)?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).map_err(failed("read", &path))?;
         check_file_header(&path, &bytes)?;
@@ -86,7 +97,9 @@ impl Journal {
     pub fn create(folder: &Path, payloads: &[Vec<u8>]) -> Result<Journal, QuorumError> {
         fs::create_dir_all(folder).map_err(failed("create", folder))?;
         let (draft, path) = (folder.join(DRAFT_NAME), folder.join(FILE_NAME));
-        let file = File::create(&draft).map_err(failed("create", &draft))?;
+        let file = File::options().write(true).create(true).truncate(true).mode(OWNER_ONLY).open(&draft);
+        let file = file.map_err(failed("create", &draft))?;
+        keep_private(&file, &draft)?;
         let mut journal = Journal { path: draft, file, size_bytes: 0, synced_bytes: 0 };
         journal.write(&[MAGIC.as_slice(), &FORMAT_VERSION.to_be_bytes()].concat())?;
         journal.append(payloads)?;
