@@ -59,11 +59,26 @@ pub struct Setup {
     pub flush_settings: Vec<(String, String, Scope)>,
     /// Each listener's name, and the address that it advertises.
     pub advertised: Vec<(String, String)>,
+    pub expiries: Vec<Expiry>,
     pub send_buffer: Buffer,
     pub receive_buffer: Buffer,
     pub fetchers: usize,
     pub fetch_max_bytes: usize,
     pub fetch_response_max_bytes: usize,
+}
+
+/// The certificate that ends first, of those in one store that a listener depends on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Expiry {
+    pub listener: String,
+    pub subject: String,
+    /// Negative once it has ended.
+    pub left_ms: i64,
+    /// The key that gives the store, as it was written.
+    pub setting: String,
+    /// `None` if the setting holds the certificate itself.
+    pub path: Option<String>,
 }
 
 /// Where a broker setting was made.

@@ -22,6 +22,7 @@ pub enum Severity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Id {
     UnreachableAdvertisedListener,
+    CertificateExpiring,
     DiskFilling,
     UnderReplicated,
     AccessDenied,
@@ -92,6 +93,7 @@ impl Id {
     pub fn name(self) -> &'static str {
         match self {
             Self::UnreachableAdvertisedListener => "unreachable-advertised-listener",
+            Self::CertificateExpiring => "certificate-expiring",
             Self::DiskFilling => "disk-filling",
             Self::UnderReplicated => "under-replicated",
             Self::AccessDenied => "access-denied",

@@ -131,6 +131,7 @@ impl Shard {
             creates_topics: config.auto_create_topics_enable,
             flush_settings: Vec::new(),
             advertised: advertised.collect(),
+            expiries: crate::transport::listeners::expiries(runtime::wall_ms()),
             send_buffer: buffer(config.socket_send_buffer_bytes, "net.ipv4.tcp_wmem"),
             receive_buffer: buffer(config.socket_receive_buffer_bytes, "net.ipv4.tcp_rmem"),
             fetchers: in_force.replication.fetchers,

@@ -9,8 +9,9 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use tracing::{info, warn};
 
-use super::Tls;
-use crate::config::{BrokerConfig, ClientAuth, KEYSTORE, Problem, Problems, Store, TRUSTSTORE, TlsConfig};
+use super::{Summary, Tls};
+use crate::config::{BrokerConfig, ClientAuth, KEYSTORE, Problem, Problems, Store, StoreKeys, TRUSTSTORE, TlsConfig};
+use crate::doctor::Expiry;
 use crate::runtime::Pool;
 
 const ALLOW_DN: &str = "ssl.allow.dn.changes";
@@ -49,8 +50,32 @@ pub fn current(listener: &str) -> Option<Arc<Tls>> {
     slots().get(listener).map(|slot| slot.tls.clone())
 }
 
-pub fn all() -> Vec<(String, Arc<Tls>)> {
+fn all() -> Vec<(String, Arc<Tls>)> {
     slots().iter().map(|(name, slot)| (name.clone(), slot.tls.clone())).collect()
+}
+
+/// When each listener's key store and trust store will stop working.
+pub fn expiries(now_ms: i64) -> Vec<Expiry> {
+    let mut expiries = Vec::new();
+    for (listener, tls) in all() {
+        let mut note = |first: Option<&Summary>, store: &Option<Store>, keys: StoreKeys| {
+            let path = store.as_ref().and_then(Store::path);
+            expiries.extend(first.map(|first| Expiry {
+                listener: listener.clone(),
+                subject: first.subject.clone(),
+                left_ms: first.expires_ms.saturating_sub(now_ms),
+                setting: tls.config.name_of(if path.is_some() { keys.location } else { keys.certificates }).to_owned(),
+                path: path.map(|path| path.display().to_string()),
+            }));
+        };
+        note(tls.chain.iter().min_by_key(|it| it.expires_ms), &tls.config.keystore, KEYSTORE);
+        // Trust stores keep old roots that nobody uses. Those count that signed this node, or else the longest lived.
+        let is_our_issuer = |root: &Summary| tls.chain.iter().any(|own| own.issuer == root.subject);
+        let needed = tls.trusted.iter().max_by_key(|root| (is_our_issuer(root), root.expires_ms));
+        let is_used = tls.config.dials || tls.config.client_auth != ClientAuth::None;
+        note(needed.filter(|_| is_used), &tls.config.truststore, TRUSTSTORE);
+    }
+    expiries
 }
 
 /// Opens every listener's stores. A node must not start unless this has succeeded.

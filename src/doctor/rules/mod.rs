@@ -1,6 +1,7 @@
 //! The rules. Each reads a [`Case`], and gives its findings.
 
 mod access;
+mod certificates;
 mod clients;
 mod cpu;
 mod disk;
@@ -47,6 +48,7 @@ pub fn diagnose(case: Case<'_>) -> Vec<Finding> {
         findings.extend(cpu::saturation(case, chart));
         findings.extend(disk::saturation(chart));
         findings.extend(disk::filling(case, chart));
+        findings.extend(certificates::expiring(chart).take(ALIKE_MAX));
         findings.extend(partitions::too_many(chart));
         findings.extend(sockets::buffers(chart));
         findings.extend(settings::flushing_node(case, chart));
