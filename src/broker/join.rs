@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tracing::info;
 
-use super::BrokerError;
 use super::events::{Event, Events};
+use super::{BrokerError, FOLDER_CHECK_INTERVAL};
 use crate::config::{Address, BrokerConfig, Listener};
 use crate::http::{self, Site};
 use crate::log::folder::{Folders, open_folders, open_folders_to_join};
@@ -46,7 +46,12 @@ pub fn join(config: &Arc<BrokerConfig>, events: &Events, site: &'static Site) ->
     // A node on its own waits only for its disk, and a signal meanwhile still leads to a clean stop.
     let mut is_signalled = false;
     let broker_epoch = loop {
-        match events.next()? {
+        // An expired certificate may be what keeps the node out, so its successor is looked for meanwhile.
+        let Some(event) = events.next_within(FOLDER_CHECK_INTERVAL)? else {
+            crate::transport::listeners::follow(config);
+            continue;
+        };
+        match event {
             Event::Reached(Milestone::Joined(epoch)) => break epoch,
             Event::Signal if is_alone => is_signalled = true,
             _ => {

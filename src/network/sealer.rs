@@ -52,6 +52,9 @@ impl Sealer {
                     pieces.push_front(Piece::Memory(start));
                 }
             }
+            if pieces.pop_front_if(|piece| piece.is_empty()).is_some() {
+                continue;
+            }
             let written = match stream.poll_written(context) {
                 Poll::Ready(Ok(0)) => GATHERED.with_borrow_mut(|buffer| {
                     let plain = gather(pieces, &mut buffer[..stream.burst_bytes()])?;
@@ -86,7 +89,6 @@ impl Sealer {
 /// The start of `pieces` as one slice. It stops short of what is only on disk, and so may be empty.
 fn gather<'a>(pieces: &'a VecDeque<Piece>, buffer: &'a mut [u8]) -> Result<&'a [u8], Close> {
     if let Piece::Memory(bytes) = &pieces[0]
-        && !bytes.is_empty()
         && (pieces.len() == 1 || bytes.len() >= buffer.len())
     {
         return Ok(bytes);

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
 
@@ -16,19 +17,23 @@ use crate::runtime::Pool;
 
 const ALLOW_DN: &str = "ssl.allow.dn.changes";
 const ALLOW_SAN: &str = "ssl.allow.san.changes";
+/// A refusal may pass by itself: descriptors were short, or the certificate was not valid yet.
+const RETRY: Duration = Duration::from_secs(10);
 
 /// Never locked while a file is read.
 static LISTENERS: Mutex<BTreeMap<String, Slot>> = Mutex::new(BTreeMap::new());
 static CHECKS: LazyLock<Pool> = LazyLock::new(|| Pool::new("stores", 1));
 
+#[derive(Clone)]
 struct Slot {
     tls: Arc<Tls>,
     /// What was last read, whether or not it was taken.
     tried: Version,
+    refused_at: Option<Instant>,
 }
 
 /// The settings, and for each store's file its inode, size and time of change.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Version(TlsConfig, [Option<(u64, u64, i64, i64)>; 2]);
 
 impl Version {
@@ -84,7 +89,7 @@ pub fn install(config: &BrokerConfig) -> Result<(), Problems> {
     for (name, settings) in &config.tls {
         let tried = Version::of(settings);
         match Tls::load(settings) {
-            Ok(tls) => drop(slots().insert(name.clone(), Slot { tls, tried })),
+            Ok(tls) => drop(slots().insert(name.clone(), Slot { tls, tried, refused_at: None })),
             Err(problem) => {
                 problems.errors.push(Problem { message: format!("listener {name}: {}", problem.message), ..problem })
             }
@@ -111,14 +116,18 @@ pub fn follow(config: &BrokerConfig) {
 
 fn reload(config: &BrokerConfig, check: impl Fn(&Tls, &Tls) -> Result<(), Problem>) {
     for (name, settings) in &config.tls {
+        let Some(before) = slots().get(name).cloned() else { continue };
         let tried = Version::of(settings);
-        let Some(old) = slots().get(name).filter(|slot| slot.tried != tried).map(|slot| slot.tls.clone()) else {
+        let is_retry = before.tried == tried;
+        if is_retry && before.refused_at.is_none_or(|at| at.elapsed() < RETRY) {
             continue;
-        };
-        let loaded = Tls::load(settings).and_then(|new| check(&old, &new).map(|()| new));
-        slots().insert(name.clone(), Slot { tls: loaded.clone().unwrap_or(old), tried });
+        }
+        let loaded = Tls::load(settings).and_then(|new| check(&before.tls, &new).map(|()| new));
+        let refused_at = loaded.is_err().then(Instant::now);
+        slots().insert(name.clone(), Slot { tls: loaded.clone().unwrap_or(before.tls), tried, refused_at });
         match loaded {
             Ok(_) => info!("listener {name} has reloaded its key store and trust store"),
+            Err(_) if is_retry => {}
             Err(problem) => warn!("listener {name} keeps its old certificates: {}", problem.message),
         }
     }
