@@ -209,7 +209,7 @@ fn protocol_of(
         Some((_, protocol)) => Ok(*protocol),
         None if may_assume => Ok(SecurityProtocol::Plaintext),
         None => {
-            let key = if is_controller { CONTROLLER_NAMES } else { LISTENERS };
+            let key = if is_controller && !has_role(settings, "controller") { CONTROLLER_NAMES } else { LISTENERS };
             let problem = settings.problem(key, &format!("names {name}, which has no protocol in {PROTOCOL_MAP}"));
             Err(problem.hint(format!("add {name}:PLAINTEXT to {PROTOCOL_MAP}")))
         }
