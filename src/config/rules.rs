@@ -50,7 +50,7 @@ pub(super) fn check(settings: &Settings, problems: &mut Problems) {
     problems.keep(check_quorum(settings, node_id));
     for name in GUARDS {
         if settings.non_empty(name).is_some_and(|value| Some(value) != table::known(Scope::Broker, name).default) {
-            let problem = settings.problem(name, "is a security setting that Ringway cannot enforce yet");
+            let problem = settings.problem(name, "is a Java plug-in that Ringway cannot load");
             problems.errors.push(problem.hint("remove it, if the broker may run without that protection"));
         }
     }

@@ -22,7 +22,6 @@ const LISTENER_KEYS: [&str; 2] = ["max.connection.creation.rate", "max.connectio
 
 /// The words of the `support` column other than `acted`, each with the reason that a warning gives.
 pub(super) const MISSING_FEATURES: &[(&str, &str)] = &[
-    ("security", "Ringway has no TLS, SASL or ACLs yet"),
     ("tokens", "Ringway has no delegation tokens"),
     ("kerberos", "Ringway has no Kerberos"),
     ("assertions", "Ringway asks for a token only with a client id and secret, not with an assertion"),
