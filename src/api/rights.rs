@@ -42,6 +42,7 @@ pub fn check_command(context: &Context, command: &Command) -> Result<(), Respons
     use Command::*;
     let operation = match command {
         UnregisterBroker(_) | ElectLeaders { .. } | Reassign { .. } | CreateAcls(_) | DeleteAcls(_) => Alter,
+        AlterScram(_) => Alter,
         AlterBrokerConfigs { .. } | AlterQuotas { .. } => AlterConfigs,
         RegisterBroker { .. }
         | UnfenceBroker { .. }
