@@ -39,7 +39,7 @@ def render(suites: Sequence[Suite], results: Results) -> str:
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" '
-        f'font-family="sans-serif" font-size="12" fill="{INK}">',
+        f'height="{height}" font-family="sans-serif" font-size="12" fill="{INK}">',
         f'<rect width="{WIDTH}" height="{height}" fill="#fff"/>',
         _text(16, 28, "How many times better Ringway is than Apache Kafka", 'font-size="17"'),
         _text(16, 48, "Left of 1, Apache wins. The scale is logarithmic.", f'fill="{FAINT}"'),
@@ -83,8 +83,9 @@ def _lines(section: Section, results: Results) -> Iterator[Line]:
                 name = f"{row.workload}: " if len(section.suite.workloads) > 1 else ""
                 lines.append(Line(name + figure.title, advantages))
         if figure == PEAK_MEMORY and lines:
-            worst = min(lines, key=lambda line: min(line.advantages.values()))
-            lines = [worst._replace(label=f"At worst, {worst.label}")]
+            kinds = dict.fromkeys(kind for line in lines for kind in line.advantages)
+            worst = {k: min(line.advantages.get(k, math.inf) for line in lines) for k in kinds}
+            lines = [Line("In the worst workload", worst)]
         yield from lines
 
 
