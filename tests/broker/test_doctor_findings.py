@@ -315,10 +315,10 @@ def consumer_evicted_for_not_polling(clinic):
     eventually(lambda: ": left" in broker.output())
     words = '"slow"', "max.poll.interval.ms, which is 3 s"
     sees(broker.address, "consumer-evicted", *words)
-    stop = clinic.repeat(lambda: consumer.poll(0.1))
-    eventually(consumer.assignment)
+    # Its assignment is the old one until it has polled and joined again.
+    eventually(lambda: (consumer.poll(0.1), "generation 3" in broker.output())[1])
+    eventually(lambda: (consumer.poll(0.1), consumer.assignment())[1])
     finding = sees(broker.address, "consumer-evicted", *words)
-    stop()
     consumer.close()
     clinic.callback(consume(settings_of(finding)).close)
     sees_go(broker.address, "consumer-evicted", "max.poll.interval.ms")

@@ -7,12 +7,14 @@ use crate::doctor::words::{percent, shell_word, size, time};
 use crate::metrics::figures::FolderFigures;
 
 const SATURATED_UTILISATION: f64 = 0.9;
+/// A device that is less busy than this is not what holds writes back.
+const SPARE_UTILISATION: f64 = 0.5;
 /// A device that serves I/Os in parallel always has one in flight long before it is at its limit.
 const SATURATED_QUEUE_DEPTH: f64 = 2.0;
 const SATURATED_PAUSED_SHARE: f64 = 0.25;
-/// Writes are held back if one is nearly always under way, and each takes far longer than a disk with room needs.
-const SATURATED_WAITING_WRITES: f64 = 0.9;
-const SATURATED_WAIT_US: u64 = 50_000;
+/// Writes are held back if this many are under way on average, and each takes this many microseconds. A disk with room
+/// is far quicker, and the longer the queue, the less doubt there is.
+const SATURATED_WAITS: [(f64, u64); 2] = [(0.9, 50_000), (2.0, 20_000)];
 /// A write's time includes about this many waits for its shard.
 const SHARD_TURNS: u64 = 4;
 const SUSTAINED_MS: u64 = 4000;
@@ -53,8 +55,9 @@ fn strain(chart: &Chart, folder: &FolderFigures) -> Option<String> {
         && own_in >= OWN_BYTES_PER_SECOND
         && figures.folders.iter().all(|other| other.bytes_in_per_second <= own_in);
     let delay_us = figures.shards.iter().map(|shard| shard.delay_us).max().unwrap_or(0);
-    let is_slow = folder.waiting_writes >= SATURATED_WAITING_WRITES
-        && folder.write_wait_us.saturating_sub(delay_us.saturating_mul(SHARD_TURNS)) >= SATURATED_WAIT_US;
+    let wait_us = folder.write_wait_us.saturating_sub(delay_us.saturating_mul(SHARD_TURNS));
+    let is_slow =
+        SATURATED_WAITS.iter().any(|(writes, each_us)| folder.waiting_writes >= *writes && wait_us >= *each_us);
     if !is_busy && !is_pausing && !is_slow {
         return None;
     }
@@ -76,7 +79,7 @@ fn strain(chart: &Chart, folder: &FolderFigures) -> Option<String> {
     if is_slow {
         let (each, waiting) = (time(folder.write_wait_us as f64 / 1000.0), folder.waiting_writes);
         evidence += &format!(" Its writes took {each} each, with {waiting:.1} under way on average.");
-        if folder.device.as_ref().is_some_and(|device| device.utilisation < SATURATED_UTILISATION) {
+        if folder.device.as_ref().is_some_and(|device| device.utilisation < SPARE_UTILISATION) {
             evidence += " The device has time left, so look for a limit on the node's control group, such as io.max.";
         }
     }

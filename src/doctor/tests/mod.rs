@@ -2,6 +2,7 @@
 
 mod clients;
 mod load;
+mod recorded;
 mod replication;
 
 use super::chart::{Buffer, Holdings};
