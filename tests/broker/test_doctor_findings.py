@@ -325,6 +325,23 @@ def consumer_evicted_for_not_polling(clinic):
 
 
 @scenario
+def consumer_evicted_under_the_consumer_protocol_names_both_settings(clinic):
+    times = {"session.timeout.ms": 3000, "heartbeat.interval.ms": 200}
+    own = {
+        f"group.consumer.{bound}{key}": ms for key, ms in times.items() for bound in ("", "min.")
+    }
+    broker = clinic.start(GROUPS | own)
+    topic, group = broker.connect().create_topic(), new_group(broker.connect())
+    settings = {"group.id": group, "group.protocol": "consumer", "max.poll.interval.ms": 3000}
+    consumer = confluent_kafka.Consumer({"bootstrap.servers": broker.address, **settings})
+    clinic.callback(consumer.close)
+    consumer.subscribe([topic.name])
+    eventually(lambda: (consumer.poll(0.1), consumer.assignment())[1])
+    words = "group.consumer.session.timeout.ms is 3 s", "max.poll.interval.ms, which is 3 s"
+    sees(broker.address, "consumer-evicted", group, *words)
+
+
+@scenario
 def a_consumer_that_closes_was_not_evicted(clinic):
     broker = clinic.start(GROUPS)
     topic, group = broker.connect().create_topic(), new_group(broker.connect())

@@ -53,7 +53,10 @@ fn explain(eviction: &Eviction) -> (String, Advice) {
             let wanted_ms = (2 * i64::from(timeout_ms)).max(SESSION_TIMEOUT_MS);
             let change = "Unless the consumer was killed, allow it longer pauses.";
             return match is_brokers_setting {
-                true => (what, Advice::restart(change, key, wanted_ms)),
+                true => (
+                    format!("{what} librdkafka also falls silent when it is not polled within {limit}."),
+                    Advice::restart(change, key, wanted_ms),
+                ),
                 false => (what, Advice::new(change, format!("{key}={wanted_ms}"))),
             };
         }
