@@ -17,8 +17,10 @@ from pathlib import Path
 import pytest
 
 from client import Client
-from cluster import kafka_home, ringway_binary
+from cluster import Cluster, kafka_home, ringway_binary
+from delay_line import FAR
 from harness import Broker, produce_fields
+from three_nodes import Trio
 
 CLONE_NEWNET = 0x40000000
 PATIENCE_S = 90
@@ -43,6 +45,18 @@ def far_broker(clinic, settings):
     broker.settings["advertised.listeners"] = f"PLAINTEXT://{broker.address}"
     broker.start()
     return broker
+
+
+def far_trio(clinic, round_trip_ms, settings):
+    """Three nodes that replicate over a long path, and soon drop a follower that lags."""
+    clinic.move_far_away(round_trip_ms)
+    far = {
+        "listeners": lambda n: f"PLAINTEXT://:{n.port},CONTROLLER://127.0.0.1:{n.controller_port}",
+        "advertised.listeners": lambda node: f"PLAINTEXT://{FAR}:{node.port}",
+        "ringway.shards": 1,
+        "replica.lag.time.max.ms": 1000,
+    }
+    return Trio(clinic.enter_context(Cluster("ringway", 3, far | settings)))
 
 
 def run_doctor(address, *arguments):

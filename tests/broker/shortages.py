@@ -13,13 +13,21 @@ from pathlib import Path
 import pytest
 
 from client import eventually
-from clinic import far_broker, findings, produce, run_advice, scenario, sees, sees_go, settings_of
-from cluster import Cluster
+from clinic import (
+    far_broker,
+    far_trio,
+    findings,
+    produce,
+    run_advice,
+    scenario,
+    sees,
+    sees_go,
+    settings_of,
+)
 from delay_line import FAR
 from harness import KIB, MIB, fetch_fields
 from records import build_batch
 from scraping import ANY_PORT, get
-from three_nodes import Trio
 
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 WAIT_FOR_THREADS = 0x40000000
@@ -89,14 +97,7 @@ def socket_buffer_of_the_client_and_then_the_sysctl(clinic):
 
 @scenario
 def under_replicated_for_a_throttle_the_network_and_a_failed_folder(clinic):
-    clinic.move_far_away(2)
-    settings = {
-        "listeners": lambda n: f"PLAINTEXT://:{n.port},CONTROLLER://127.0.0.1:{n.controller_port}",
-        "advertised.listeners": lambda node: f"PLAINTEXT://{FAR}:{node.port}",
-        "ringway.shards": 1,
-        "replica.lag.time.max.ms": 1000,
-    }
-    trio = Trio(clinic.enter_context(Cluster("ringway", 3, settings)))
+    trio = far_trio(clinic, 2, {})
     leader, _, follower = trio.ranked()
     configs = {"min.insync.replicas": 2, "follower.replication.throttled.replicas": "*"}
     topic = trio.create([leader, follower], configs=configs)

@@ -20,6 +20,7 @@ from clinic import (
     Clinic,
     command_of,
     far_broker,
+    far_trio,
     findings,
     produce,
     restart_as_advised,
@@ -46,7 +47,6 @@ from groups import (
 )
 from harness import KIB, create_wide_topic, fetch_fields
 from records import build_batch
-from three_nodes import Trio
 
 AT_ONCE = 7
 GROUPS = {
@@ -69,15 +69,7 @@ def saturate(clinic, client, topic):
 
 @scenario
 def under_replicated_names_one_cause_after_another(clinic):
-    clinic.move_far_away(40)
-    settings = {
-        "listeners": lambda n: f"PLAINTEXT://:{n.port},CONTROLLER://127.0.0.1:{n.controller_port}",
-        "advertised.listeners": lambda node: f"PLAINTEXT://{FAR}:{node.port}",
-        "ringway.shards": 1,
-        "replica.lag.time.max.ms": 1000,
-        "replica.fetch.max.bytes": 1024,
-    }
-    trio = Trio(clinic.enter_context(Cluster("ringway", 3, settings)))
+    trio = far_trio(clinic, 40, {"replica.fetch.max.bytes": 1024})
     leader, _, follower = trio.ranked()
     topic = trio.create(*[[leader, follower]] * 2, configs={"min.insync.replicas": 2})
     assert findings(leader.address) == []
