@@ -209,7 +209,8 @@ def with_other_claims(keys):
 
 
 BAD_TOKENS = {
-    "expired": lambda keys: keys["ec"].token(exp=int(time.time()) - 100),
+    "expired": lambda keys: keys["ec"].token(iat=1, exp=int(time.time()) - 100),
+    "issued late": lambda keys: keys["ec"].token(iat=int(time.time()) + 7200),
     "early": lambda keys: keys["ec"].token(nbf=int(time.time()) + 1000),
     "audience": lambda keys: keys["ec"].token(aud="elsewhere"),
     "issuer": lambda keys: keys["ec"].token(iss="https://other.test"),
@@ -236,7 +237,7 @@ def test_a_bad_token_is_refused_and_its_connection_closed(cluster, keys, fault):
 
 def test_a_token_within_the_clock_skew_logs_in_to_a_session_that_is_over(cluster, keys):
     client = cluster.connect("OAUTH")
-    reply = bearer(client, keys["ec"].token(exp=int(time.time()) - 1))
+    reply = bearer(client, keys["ec"].token(iat=1, exp=int(time.time()) - 1))
     assert (reply.error_code, reply.session_lifetime_ms) == (0, 0)
     assert not is_served(client)
 

@@ -37,7 +37,10 @@ const CLASSES: [(&str, &[&str]); 6] = [
         &["authenticator.SaslClientCallbackHandler", "oauthbearer.internals.OAuthBearerSaslClientCallbackHandler"],
     ),
     ("sasl.login.class", &["authenticator.DefaultLogin", "oauthbearer.internals.OAuthBearerRefreshingLogin"]),
-    ("sasl.oauthbearer.jwt.validator.class", &["oauthbearer.DefaultJwtValidator", "oauthbearer.BrokerJwtValidator"]),
+    (
+        "sasl.oauthbearer.jwt.validator.class",
+        &["oauthbearer.DefaultJwtValidator", "oauthbearer.BrokerJwtValidator", "oauthbearer.ClientJwtValidator"],
+    ),
     (
         "sasl.oauthbearer.jwt.retriever.class",
         &[

@@ -180,9 +180,11 @@ fn check_claims(claims: &Claims, rules: &TokenRules, wall_ms: i64) -> Result<Bea
     let user = harmless(subject);
 
     let expires_wall_ms = time("exp")?;
-    time("iat")?;
     if wall_ms - rules.clock_skew_ms >= expires_wall_ms {
         return Err(TokenError::Expired { user, seconds: (wall_ms - expires_wall_ms) / 1000 });
+    }
+    if time("iat")? > expires_wall_ms {
+        return Err(invalid("iat"));
     }
     if claims.contains_key("nbf") && wall_ms + rules.clock_skew_ms < time("nbf")? {
         return Err(TokenError::Early { user, seconds: (time("nbf")? - wall_ms) / 1000 });

@@ -4,7 +4,7 @@
 //! - A server is asked at intervals, and when a token names a key that it has not given.
 //! - A set that cannot be had leaves the last one in force.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, thread};
 
@@ -16,6 +16,8 @@ use crate::security::sasl::{Bearer, KeySet, TokenError};
 const KEY: &str = "sasl.oauthbearer.jwks.endpoint.url";
 /// Anyone can send a token with an unknown key, and must not thereby flood the provider.
 const UNKNOWN_KEY_PAUSE: Duration = Duration::from_secs(5);
+/// Beyond this, a slow provider holds up only the login that asked it.
+const FETCH_PATIENCE: Duration = Duration::from_secs(3);
 /// However short the settings make the interval.
 const PAUSE_MIN_MS: u64 = 100;
 
@@ -27,6 +29,7 @@ struct Source {
     state: Mutex<State>,
     /// Held during a fetch, so that an older answer cannot replace a newer one.
     fetching: Mutex<()>,
+    fetched: Condvar,
 }
 
 #[derive(Default)]
@@ -35,6 +38,8 @@ struct State {
     /// The time and size of the file, when it was last read.
     stamp: Option<(SystemTime, u64)>,
     asked_for_unknown_at: Option<Instant>,
+    /// Set during a fetch.
+    fetch_began: Option<Instant>,
     /// Why the last fetch failed, which is logged only once.
     trouble: Option<String>,
 }
@@ -85,9 +90,8 @@ pub fn check_token(token: &str, rules: &TokenRules) -> Result<Bearer, TokenError
         keys.check(token, rules, runtime::now().wall_ms)
     };
     match check() {
-        Err(TokenError::UnknownKey(_)) if source.may_ask_for_unknown() => {
-            let _turn = lock(&source.fetching);
-            source.refresh();
+        Err(TokenError::UnknownKey(_)) => {
+            source.look_for_new_keys();
             check()
         }
         checked => checked,
@@ -100,8 +104,12 @@ impl Source {
         if let Some(known) = sources.iter().find(|source| source.location == rules.jwks) {
             return known.clone();
         }
-        let source =
-            Arc::new(Self { location: rules.jwks.clone(), state: Mutex::default(), fetching: Mutex::default() });
+        let source = Arc::new(Self {
+            location: rules.jwks.clone(),
+            state: Mutex::default(),
+            fetching: Mutex::default(),
+            fetched: Condvar::new(),
+        });
         if matches!(source.location, Location::Http { .. }) {
             let (source, rules) = (source.clone(), rules.clone());
             if let Err(error) = thread::Builder::new().name("jwks".into()).spawn(move || source.keep_fresh(&rules)) {
@@ -125,19 +133,28 @@ impl Source {
         }
     }
 
-    /// Only one login in a while waits for the provider, so a slow one cannot hold up all the others.
-    fn may_ask_for_unknown(&self) -> bool {
-        let asked_at = &mut lock(&self.state).asked_for_unknown_at;
-        let is_due = asked_at.is_none_or(|at| at.elapsed() >= UNKNOWN_KEY_PAUSE);
-        if is_due {
-            *asked_at = Some(Instant::now());
+    /// One login in a while asks. The others wait only for a fetch that has just begun, as when a node has started.
+    fn look_for_new_keys(&self) {
+        let mut state = lock(&self.state);
+        if let Some(began) = state.fetch_began {
+            let patience = FETCH_PATIENCE.saturating_sub(began.elapsed());
+            drop(self.fetched.wait_timeout_while(state, patience, |state| state.fetch_began == Some(began)));
+        } else if state.asked_for_unknown_at.is_none_or(|at| at.elapsed() >= UNKNOWN_KEY_PAUSE) {
+            let now = Some(Instant::now());
+            (state.asked_for_unknown_at, state.fetch_began) = (now, now);
+            drop(state);
+            let _turn = lock(&self.fetching);
+            self.refresh();
         }
-        is_due
     }
 
+    /// The caller holds `fetching`.
     fn refresh(&self) -> bool {
+        lock(&self.state).fetch_began.get_or_insert_with(Instant::now);
         let loaded = load(&self.location);
         let mut state = lock(&self.state);
+        state.fetch_began = None;
+        self.fetched.notify_all();
         let trouble = loaded.map(|keys| state.keys = Arc::new(keys)).err();
         match &trouble {
             _ if trouble == state.trouble => {}
