@@ -12,6 +12,7 @@ import pytest
 
 from authority import ISSUER, Authority, add_listeners, admits, dial, pem
 from client import eventually
+from clinic import run_doctor
 from cluster import HOST
 from harness import IO_MODES, KIB, MIB, fetch_fields, is_closed, is_served, produce_fields, values
 from records import build_batch
@@ -222,3 +223,33 @@ def test_cipher_suites_go_by_javas_names(secured, authority):
     client = dial(secured({"ssl.cipher.suites": suites}), "TLS", authority.context())
     assert client.socket.cipher()[:2] == ("ECDHE-ECDSA-CHACHA20-POLY1305", "TLSv1.2")
     assert is_served(client)
+
+
+def test_a_servers_name_is_checked_as_java_checks_it(prepare, authority):
+    """The doctor dials with the code that nodes use for each other."""
+    extensions = {
+        "OLD": "",
+        "BARE": "basicConstraints=CA:FALSE",
+        "OTHER": "subjectAltName=DNS:other.test",
+    }
+    listeners = {
+        name: pem(authority.sign(name, "/CN=localhost", extensions=own))
+        for name, own in extensions.items()
+    }
+    listeners["STRANGER"] = pem(authority.sign("STRANGER", "/CN=localhost", None, extensions=""))
+    broker = add_listeners(prepare(), **listeners)
+    broker.start()
+
+    def refusal(listener, host, algorithm="https"):
+        settings = {"security.protocol": "SSL", "ssl.endpoint.identification.algorithm": algorithm}
+        settings |= pem(authority / "ca.crt", "truststore")
+        file = broker.folder / "client.properties"
+        file.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+        done = run_doctor(broker.secure[listener].replace(HOST, host), "--command-config", file)
+        return done.stdout + done.stderr if done.returncode == 2 else ""
+
+    assert refusal("OLD", "localhost") == refusal("BARE", "localhost") == ""
+    assert "does not name the host" in refusal("OLD", HOST)
+    assert "does not name the host" in refusal("OTHER", "localhost")
+    assert refusal("OTHER", "localhost", algorithm="") == ""
+    assert "unknown CA" in refusal("STRANGER", "localhost", algorithm="")
