@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from client import Client, Topic, eventually
+from client import Topic, eventually
 from clinic import run_advice, sees, sees_go
 from groups import Consumer, new_group, partitions_of
 from records import build_batch
-from rights import CASES, World
+from rights import CASES, World, administer, guarded_cluster
 from security import (
     AUTHORIZER,
     CLUSTER,
@@ -26,10 +26,8 @@ from security import (
     TOPIC,
     TOPIC_DENIED,
     WRITE,
-    SecuredCluster,
     add_acl,
     delete_acls,
-    sasl_settings,
 )
 from test_admin import produce_delay, set_quota
 from test_doctor import EXAMINE, HOSTILE, send_examine
@@ -40,18 +38,13 @@ GUARDED = {"authorizer.class.name": AUTHORIZER, "quota.window.size.seconds": 100
 
 @pytest.fixture(scope="module")
 def secured():
-    listeners = {"SASL": ("SASL_PLAINTEXT", sasl_settings("PLAIN"))}
-    settings = {**GUARDED, "super.users": "User:ANONYMOUS", "ringway.shards": 2}
-    with SecuredCluster("ringway", listeners, settings) as running:
+    with guarded_cluster("ringway", {"ringway.shards": 2}) as running:
         yield running
 
 
 @pytest.fixture
 def admin(secured):
-    client = Client(secured.bootstrap)
-    yield client
-    delete_acls(client)
-    client.close()
+    yield from administer(secured)
 
 
 def test_every_served_request_has_a_case(admin):
@@ -146,8 +139,7 @@ def test_a_regular_expression_follows_the_acls(secured, admin):
 )
 def test_a_quota_is_spent_by_those_whom_its_entity_names(entity, delayed):
     """A rate of 10 allows 10,000 bytes at once, so whoever shares a meter is delayed."""
-    listeners = {"SASL": ("SASL_PLAINTEXT", sasl_settings("PLAIN"))}
-    with SecuredCluster("ringway", listeners, {"quota.window.size.seconds": 100}) as cluster:
+    with guarded_cluster("ringway", {**GUARDED, "authorizer.class.name": ""}) as cluster:
         root = cluster.log_in("root")
         topic = root.create_topic()
         assert set_quota(root, entity, producer_byte_rate=10) == 0

@@ -1,7 +1,7 @@
 """A cluster with something of everything in it, and the rights that each request needs there."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from records import TRANSACTIONAL, build_batch
 from security import (
     ALTER,
     ALTER_CONFIGS,
+    AUTHORIZER,
     CLUSTER,
     CLUSTER_DENIED,
     CREATE,
@@ -25,10 +26,13 @@ from security import (
     TRANSACTIONAL_ID,
     TRANSACTIONAL_ID_DENIED,
     WRITE,
+    SecuredCluster,
     acl,
     acl_filter,
     acls,
     add_acl,
+    delete_acls,
+    sasl_settings,
     store_scram,
 )
 from transactions import Producer
@@ -41,6 +45,19 @@ REFUSALS = {
     CLUSTER: CLUSTER_DENIED,
     TRANSACTIONAL_ID: TRANSACTIONAL_ID_DENIED,
 }
+
+
+def guarded_cluster(kind: str, settings: dict[str, object]) -> SecuredCluster:
+    """Its users log in with PLAIN, and its anonymous clients may do anything."""
+    guarded = {"authorizer.class.name": AUTHORIZER, "super.users": "User:ANONYMOUS", **settings}
+    return SecuredCluster(kind, {"SASL": ("SASL_PLAINTEXT", sasl_settings("PLAIN"))}, guarded)
+
+
+def administer(cluster: SecuredCluster) -> Iterator[Client]:
+    """The body of a fixture: a super user's client, which leaves no ACL behind."""
+    yield (client := Client(cluster.bootstrap))
+    delete_acls(client)
+    client.close()
 
 
 class World:

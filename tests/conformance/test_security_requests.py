@@ -4,13 +4,12 @@ import uuid
 
 import pytest
 
-from client import Client, Topic, eventually, unique
+from client import Topic, eventually, unique
 from groups import Consumer, new_group, partitions_of
-from rights import CASES, REFUSALS, World, fetch
+from rights import CASES, REFUSALS, World, administer, fetch, guarded_cluster
 from security import (
     ALL,
     ANY,
-    AUTHORIZER,
     CLUSTER,
     CREATE,
     DENY,
@@ -19,13 +18,11 @@ from security import (
     READ,
     TOPIC,
     TOPIC_DENIED,
-    SecuredCluster,
     acl,
     acl_filter,
     acls,
     add_acl,
     delete_acls,
-    sasl_settings,
 )
 from wire import Codec, schema
 
@@ -37,23 +34,17 @@ LOGIN = {"SaslHandshake", "SaslAuthenticate"}
 @pytest.fixture(scope="module")
 def secured(kind):
     settings = {
-        "authorizer.class.name": AUTHORIZER,
-        "super.users": "User:ANONYMOUS",
         "group.initial.rebalance.delay.ms": 0,
         "group.consumer.session.timeout.ms": 600_000,
         "group.consumer.max.session.timeout.ms": 600_000,
     }
-    listeners = {"SASL": ("SASL_PLAINTEXT", sasl_settings("PLAIN"))}
-    with SecuredCluster(kind, listeners, settings) as running:
+    with guarded_cluster(kind, settings) as running:
         yield running
 
 
 @pytest.fixture
 def admin(secured):
-    client = Client(secured.bootstrap)
-    yield client
-    delete_acls(client)
-    client.close()
+    yield from administer(secured)
 
 
 def codes(part):
