@@ -9,12 +9,15 @@ use std::time::{Duration, Instant};
 use bytes::{BufMut, Bytes};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ApiVersionsRequest, RequestHeader};
-use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 
 use super::{Error, Step};
+use crate::protocol::{self, Malformed};
 
 const SIZE_FIELD_BYTES: usize = size_of::<i32>();
 const REPLY_MAX_BYTES: usize = 256 << 20;
+/// The commands ask for the nodes and for one topic. Decoded, this many take at most 32 MiB.
+const REPLY_ELEMENTS_MAX: usize = 128 << 10;
 /// How many of a name's addresses are tried.
 const ADDRESSES_MAX: usize = 8;
 /// Not zero, so that a server which is no broker is unlikely to send it back by chance.
@@ -107,8 +110,16 @@ impl Connection {
             }
             reply = reply.slice(1..);
         }
-        R::Response::decode(&mut reply, pending.version)
-            .map_err(|error| self.failure(format!("the reply does not decode: {error:#}")))
+        protocol::decode_reply::<R>(reply, pending.version, REPLY_ELEMENTS_MAX).map_err(|fault| match fault {
+            Malformed::TooManyElements { .. } => {
+                self.failure(format!("its reply has more than {REPLY_ELEMENTS_MAX} list elements"))
+            }
+            Malformed::CountBeyondEnd { count, left_bytes } => {
+                self.failure(format!("its reply counts {count} list elements in {left_bytes} bytes"))
+            }
+            Malformed::Undecodable(cause) => self.failure(format!("its reply does not decode: {cause}")),
+            _ => self.failure("its reply is malformed"),
+        })
     }
 
     /// Calls an API of Ringway's own, whether or not it is advertised.

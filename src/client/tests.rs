@@ -85,3 +85,16 @@ fn a_failure_names_its_step() {
 
     assert_eq!(failure(&broker(&[]), PATIENCE).step, Step::Metadata);
 }
+
+#[test]
+fn a_count_in_a_reply_is_checked_before_anything_is_allocated_for_it() {
+    let listing = |count: i32, rest_bytes: usize| {
+        let address = server(move |head, _| {
+            let body = [&head.correlation_id.to_be_bytes()[..], &[0, 0], &count.to_be_bytes(), &vec![0; rest_bytes]];
+            [&(body.concat().len() as i32).to_be_bytes()[..], &body.concat()].concat()
+        });
+        failure(&address, PATIENCE).cause
+    };
+    assert_eq!(listing(i32::MAX, 6), "its reply counts 2147483647 list elements in 6 bytes");
+    assert_eq!(listing(200_000, 1_200_000), "its reply has more than 131072 list elements");
+}

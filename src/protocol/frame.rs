@@ -7,10 +7,10 @@ use std::marker::PhantomData;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::ApiKey;
-use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
 
 use super::Malformed;
-use super::walk::{Cursor, ELEMENT_MAX_BYTES, survey};
+use super::walk::{Cursor, ELEMENT_MAX_BYTES, survey, survey_reply};
 
 const SIZE_FIELD_BYTES: usize = size_of::<i32>();
 
@@ -103,6 +103,12 @@ pub(super) fn guarded_body(
 /// Guards a whole frame and decodes its body.
 pub fn decode<R: Request>(frame: Bytes, version: i16, elements_max: usize) -> Result<R, Malformed> {
     guard::<R>(frame, version, elements_max)?.decode()
+}
+
+/// Guards the body of the reply to an `R`, and decodes it.
+pub fn decode_reply<R: Request>(mut body: Bytes, version: i16, elements_max: usize) -> Result<R::Response, Malformed> {
+    survey_reply(&body, R::KEY, version, elements_max)?;
+    R::Response::decode(&mut body, version).map_err(|error| Malformed::Undecodable(format!("{error:#}")))
 }
 
 /// A response that its version cannot carry.

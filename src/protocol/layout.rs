@@ -3,9 +3,9 @@
 use std::ops::RangeInclusive;
 
 use super::examine;
-use super::layouts::LAYOUTS;
+use super::layouts::{LAYOUTS, REPLY_LAYOUTS};
 
-/// The body of one kind of request, at all of its versions.
+/// The body of one kind of request or reply, at all of its versions.
 #[derive(Debug)]
 pub struct Layout {
     pub api_key: i16,
@@ -21,6 +21,11 @@ impl Layout {
             Err(_) => &examine::LAYOUT,
         };
         (layout.api_key == api_key && layout.versions.contains(&version)).then_some(layout)
+    }
+
+    /// Only the replies that the commands read have one.
+    pub fn of_reply(api_key: i16, version: i16) -> Option<&'static Layout> {
+        REPLY_LAYOUTS.iter().find(|layout| layout.api_key == api_key && layout.versions.contains(&version))
     }
 
     /// Whether lengths are varints, and the header and each struct end in tagged fields.

@@ -15,6 +15,6 @@ mod walk;
 
 pub use error::ApiError;
 pub use examine::EXAMINE_KEY;
-pub use frame::{EncodeError, Guarded, RequestHead, decode, encode_response, guard, request_name};
+pub use frame::{EncodeError, Guarded, RequestHead, decode, decode_reply, encode_response, guard, request_name};
 pub use malformed::Malformed;
 pub use walk::ELEMENT_MAX_BYTES;

@@ -9,7 +9,7 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 
 use super::layout::{Field, Kind, Layout};
-use super::layouts::LAYOUTS;
+use super::layouts::{LAYOUTS, REPLY_LAYOUTS};
 use super::*;
 
 const ELEMENTS_MAX: usize = 10_000;
@@ -111,7 +111,10 @@ impl Writer<'_> {
 }
 
 fn random_body<R: Request>(rng: &mut Rng, version: i16) -> (Vec<u8>, usize) {
-    let layout = Layout::find(R::KEY, version).unwrap();
+    random_fields(rng, Layout::find(R::KEY, version).unwrap(), version)
+}
+
+fn random_fields(rng: &mut Rng, layout: &Layout, version: i16) -> (Vec<u8>, usize) {
     let mut writer = Writer { rng, version, flexible: layout.is_flexible(version), out: Vec::new(), elements: 0 };
     writer.fields(layout.fields);
     (writer.out, writer.elements)
@@ -148,6 +151,25 @@ fn the_table_matches_the_crate_for_every_request_and_version() {
         R::KEY
     }
     assert!(LAYOUTS.iter().map(|layout| layout.api_key).eq(for_every_request!(compare)));
+}
+
+#[test]
+fn the_table_matches_the_crate_for_every_reply_that_the_commands_read() {
+    fn compare<R: Request>() -> i16 {
+        let mut rng = Rng::with_seed(1);
+        for version in (R::VERSIONS.min..=R::VERSIONS.max).flat_map(|version| [version; 8]) {
+            let (body, elements) = random_fields(&mut rng, Layout::of_reply(R::KEY, version).unwrap(), version);
+            let decode = |elements_max| decode_reply::<R>(body.clone().into(), version, elements_max);
+            let mut written = Vec::new();
+            decode(elements).unwrap().encode(&mut written, version).unwrap();
+            assert_eq!(written, body, "key {} version {version}", R::KEY);
+            assert!(decode(elements - 1).is_err());
+        }
+        R::KEY
+    }
+    let keys = for_every_request!(compare:
+        ProduceRequest FetchRequest MetadataRequest ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest);
+    assert!(REPLY_LAYOUTS.iter().map(|layout| layout.api_key).eq(keys));
 }
 
 #[test]

@@ -68,6 +68,13 @@ pub fn survey(bytes: &[u8], api_key: i16, version: i16, elements_max: usize) -> 
     Ok(Survey { header_tags_bytes, elements: walk.elements })
 }
 
+/// Walks the body of a reply.
+pub fn survey_reply(body: &[u8], api_key: i16, version: i16, elements_max: usize) -> Result<(), Malformed> {
+    let layout = Layout::of_reply(api_key, version).ok_or(Malformed::Unsupported { api_key, version })?;
+    let flexible = layout.is_flexible(version);
+    Walk { cursor: Cursor(body), version, flexible, elements: 0, elements_max }.fields(layout.fields)
+}
+
 /// Its recursion follows the table, so no input can deepen it.
 struct Walk<'a> {
     cursor: Cursor<'a>,
