@@ -17,15 +17,13 @@ use crate::runtime::{self, Budget, Permit, Pool};
 use crate::security::sasl::{Failure, Server, Session, Step, harmless};
 use crate::shard::Shard;
 use crate::transport::Stream;
-use crate::transport::login::{Accounts, entropy, read_body, read_size};
+use crate::transport::login::{Accounts, RENEWAL_PAUSE_MS, entropy, read_body, read_size};
 use crate::{api, logging};
 
 /// What each connection may hold of a frame before it has logged in. That is room for any usual token.
 const OWN_BYTES: usize = 16 << 10;
 /// What larger frames may hold, on all connections together.
 const SHARED_BYTES: usize = 16 << 20;
-/// As on Apache, a client may begin to renew its session once in this time.
-const RENEWAL_PAUSE_MS: u64 = 1000;
 
 static LARGE_FRAMES: LazyLock<&'static Budget> = LazyLock::new(|| Budget::new(SHARED_BYTES));
 static TOKEN_CHECKERS: LazyLock<Pool> = LazyLock::new(|| Pool::new("token", 4));

@@ -104,9 +104,15 @@ fn shake_hands(mut socket: &TcpStream, mut session: Session) -> io::Result<Sessi
     }
 }
 
-impl Read for &BlockingStream {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(shared) = &self.0.session else { return self.socket().read(buffer) };
+impl BlockingStream {
+    /// `prepare` runs before each wait for the socket, of which one record may take many.
+    pub(super) fn read_with(
+        &self,
+        buffer: &mut [u8],
+        prepare: impl Fn(&TcpStream) -> io::Result<()>,
+    ) -> io::Result<usize> {
+        let receive = |buffer: &mut [u8]| prepare(self.socket()).and_then(|()| self.socket().read(buffer));
+        let Some(shared) = &self.0.session else { return receive(buffer) };
         loop {
             let mut session = lock(shared);
             if session.has_plain() || session.is_closed {
@@ -114,11 +120,17 @@ impl Read for &BlockingStream {
             }
             drop(session);
             let mut received = [0; RECORD_BYTES];
-            match self.socket().read(&mut received)? {
+            match receive(&mut received)? {
                 0 => return Ok(0),
                 size_bytes => lock(shared).receive(&received[..size_bytes])?,
             }
         }
+    }
+}
+
+impl Read for &BlockingStream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read_with(buffer, |_| Ok(()))
     }
 }
 

@@ -12,7 +12,7 @@ use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
 use ring::rand::SystemRandom;
 
-use super::{BlockingStream, Stream, oauth};
+use super::{Stream, Timed, oauth};
 use crate::config::{BrokerConfig, Credentials, InitialUser, Mechanism, SaslListener, SaslLogin};
 use crate::config::{ScramHash, ScramSecret, TokenRules};
 use crate::metadata::Image;
@@ -21,6 +21,8 @@ use crate::runtime::{self, Pool};
 use crate::security::sasl::{AUTHENTICATE_VERSIONS, Bearer, Client, ClientError, ClientStep, Directory, Entropy};
 use crate::security::sasl::{HANDSHAKE_VERSIONS, Proof, ScramCredential, Server, Session, Step, TokenError};
 
+/// As on Apache, a client may begin to renew its session once in this time.
+pub const RENEWAL_PAUSE_MS: u64 = 1000;
 const SIZE_BYTES: usize = 4;
 /// A frame's buffer grows by this much, as its bytes arrive.
 const READ_BYTES: usize = 4 << 10;
@@ -75,6 +77,22 @@ impl Directory for Accounts {
 /// A login that either end refused is an error of the kind `PermissionDenied`.
 fn refusal(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, cause)
+}
+
+/// For the log of a node that could not log in to `listener`. `None` if the connection failed, and not the login.
+pub fn explain_refusal(error: &io::Error, login: &SaslLogin, listener: &str, mechanism_key: &str) -> Option<String> {
+    let cause = error.get_ref().filter(|_| error.kind() == io::ErrorKind::PermissionDenied)?;
+    let setting = match cause.downcast_ref() {
+        Some(ClientError::NotEnabled { .. }) => mechanism_key.to_owned(),
+        Some(ClientError::NoSasl | ClientError::Malformed) => "listener.security.protocol.map".to_owned(),
+        _ => format!("listener.name.{listener}.{}.sasl.jaas.config", login.mechanism).to_lowercase(),
+    };
+    Some(format!("this node cannot log in: {cause}; see {setting}"))
+}
+
+/// When to renew, on the same connection, a session that has just begun: halfway, but no sooner than a broker allows.
+pub fn renewal_time(lifetime: Duration) -> Option<Instant> {
+    Instant::now().checked_add((lifetime / 2).max(Duration::from_millis(RENEWAL_PAUSE_MS + 10)))
 }
 
 fn proof(login: &SaslLogin) -> io::Result<Proof> {
@@ -142,16 +160,12 @@ pub async fn read_body<E: From<io::Error>>(
     Ok(body.freeze())
 }
 
-/// As [`log_in`], from a thread that may block. The socket's timeouts apply.
-pub fn log_in_blocking(
-    mut stream: &BlockingStream,
-    login: &SaslLogin,
-    client_id: &str,
-) -> io::Result<Option<Duration>> {
+/// As [`log_in`], from a thread that may block.
+pub fn log_in_blocking(stream: &mut Timed<'_>, login: &SaslLogin, client_id: &str) -> io::Result<Option<Duration>> {
     let (mut client, mut frame) = Client::begin(proof(login)?, client_id, entropy());
     loop {
         stream.write_all(&frame)?;
-        match client.step(read_frame(stream, reply_size)?).map_err(refusal)? {
+        match client.step(read_frame(&mut *stream, reply_size)?).map_err(refusal)? {
             ClientStep::Send(next) => frame = next,
             ClientStep::Done { lifetime_ms } => return Ok(lifetime_ms.map(Duration::from_millis)),
         }
@@ -168,28 +182,16 @@ fn read_frame(mut stream: impl Read, check: impl Fn([u8; SIZE_BYTES]) -> io::Res
     Ok(frame.into())
 }
 
-/// Reads that end at one time, however slowly the bytes come.
-struct Until<'a>(&'a BlockingStream, Instant);
-
-impl Read for Until<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let left = self.1.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
-        self.0.socket().set_read_timeout(Some(left.ok_or(io::ErrorKind::TimedOut)?))?;
-        self.0.read(buffer)
-    }
-}
-
 /// A listener's side of a login, on a thread that may block, within the listener's deadline.
 pub fn admit_blocking(
-    mut stream: &BlockingStream,
+    stream: &mut Timed<'_>,
     listener: &Arc<SaslListener>,
     accounts: &Accounts,
 ) -> io::Result<Session> {
-    let deadline = Instant::now() + Duration::from_millis(listener.timeout_ms);
-    let timeout = stream.socket().read_timeout()?;
+    stream.shorten(Duration::from_millis(listener.timeout_ms));
     let mut server = Server::new(listener.clone(), entropy(), None);
     loop {
-        let frame = read_frame(Until(stream, deadline), |size| server.check_size(size).map_err(refusal))?;
+        let frame = read_frame(&mut *stream, |size| server.check_size(size).map_err(refusal))?;
         match server.step(frame, accounts) {
             Step::ApiVersions(head, request) => {
                 stream.write_all(&server.answer_versions(&head, &login_versions(request.is_some())))?;
@@ -197,7 +199,7 @@ pub fn admit_blocking(
             Step::Reply(reply) => stream.write_all(&reply)?,
             Step::Done(reply, session) => {
                 logins::count(&listener.name, Event::Authenticated);
-                return stream.write_all(&reply).and(stream.socket().set_read_timeout(timeout)).map(|()| session);
+                return stream.write_all(&reply).map(|()| session);
             }
             Step::Failed(reply, failure) => {
                 logins::count(&listener.name, Event::Refused);

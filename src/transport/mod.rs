@@ -12,6 +12,7 @@ mod pem;
 mod session;
 mod stores;
 mod stream;
+mod timed;
 mod tls;
 mod trust;
 
@@ -19,4 +20,5 @@ pub use blocking::BlockingStream;
 pub use certificate::Summary;
 pub use failure::Failure;
 pub use stream::{BURST_BYTES, Stream};
+pub use timed::Timed;
 pub use tls::{Tls, provider};
