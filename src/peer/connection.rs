@@ -5,7 +5,7 @@ use std::future::{pending, poll_fn};
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_lite::FutureExt;
@@ -17,6 +17,7 @@ use super::{CLIENT_ID_PREFIX, PeerError, Reader};
 use crate::config::BrokerConfig;
 use crate::metadata::Endpoint;
 use crate::runtime::{self, Budget, Permit, Pool, Socket};
+use crate::transport::{Stream, listeners, login};
 
 const SIZE_BYTES: usize = 4;
 /// One read takes a reply's size and this much of what follows, which is all of a reply without records.
@@ -30,7 +31,7 @@ static RESOLVERS: LazyLock<Pool> = LazyLock::new(|| Pool::new("resolver", 8));
 
 /// Only the shard that opened it may use it.
 pub struct Connection {
-    socket: Socket,
+    stream: Stream,
     config: &'static BrokerConfig,
     memory: &'static Budget,
     client_id: StrBytes,
@@ -38,6 +39,8 @@ pub struct Connection {
     correlation_id: i32,
     /// That of a nudge whose reply is still to be skipped.
     nudge_id: Option<i32>,
+    /// When to log in again, if the session ends.
+    renew_at: Option<Instant>,
     /// Read but not yet taken. It starts with a size.
     buffered: BytesMut,
 }
@@ -54,7 +57,7 @@ impl Connection {
         let addresses = runtime::timeout(limit, resolve(&endpoint.host, endpoint.port)).await.ok_or_else(too_slow)?;
         let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable).into();
         for address in addresses.map_err(|error| PeerError::Resolve(endpoint.host.clone(), error))? {
-            match runtime::timeout(limit, Self::greet(address, config, memory)).await {
+            match runtime::timeout(limit, Self::greet(address, &endpoint.host, config, memory)).await {
                 Some(Ok(connection)) => return Ok(connection),
                 Some(Err(error)) => failure = error,
                 None => failure = too_slow(),
@@ -66,20 +69,49 @@ impl Connection {
     /// The first request is a small one, because the peer learns from it whose memory the others may use.
     async fn greet(
         address: SocketAddr,
+        host: &str,
         config: &'static BrokerConfig,
         memory: &'static Budget,
     ) -> Result<Self, PeerError> {
+        let tls = listeners::current(&config.replication.listener);
         let mut connection = Self {
-            socket: begin_connecting(address, config)?,
+            stream: Stream::connect(begin_connecting(address, config)?, tls.as_deref(), host).await?,
             config,
             memory,
             client_id: format!("{CLIENT_ID_PREFIX}{}", config.node_id).into(),
             correlation_id: 0,
             nudge_id: None,
+            renew_at: None,
             buffered: BytesMut::new(),
         };
-        connection.call(&ApiVersionsRequest::default(), 0, Duration::ZERO, pending()).await?;
-        Ok(connection)
+        let greeted = async {
+            connection.log_in().await?;
+            connection.call(&ApiVersionsRequest::default(), 0, Duration::ZERO, pending()).await
+        };
+        match greeted.await {
+            Ok(_) => Ok(connection),
+            Err(PeerError::Closed) => Err(PeerError::HungUp),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Does nothing without SASL. No reply may be outstanding.
+    async fn log_in(&mut self) -> Result<(), PeerError> {
+        let Some(own) = &self.config.sasl.inter_broker else { return Ok(()) };
+        let lifetime = login::log_in(&mut self.stream, own, &self.client_id).await.map_err(|error| {
+            let listener = &self.config.replication.listener;
+            match login::explain_refusal(&error, own, listener, "sasl.mechanism.inter.broker.protocol") {
+                Some(refusal) => PeerError::Login(refusal),
+                None if error.kind() == io::ErrorKind::UnexpectedEof => PeerError::Closed,
+                None => error.into(),
+            }
+        })?;
+        self.renew_at = lifetime.and_then(login::renewal_time);
+        Ok(())
+    }
+
+    fn is_renewal_due(&self) -> bool {
+        self.renew_at.is_some_and(|renew_at| renew_at <= Instant::now())
     }
 
     /// Sends `request`, and gives the body of its reply. The peer may hold it for `wait`, beside the socket's timeout.
@@ -94,15 +126,18 @@ impl Connection {
     ) -> Result<Reader, PeerError> {
         let limit = wait + Duration::from_millis(self.config.replication.socket_timeout_ms);
         let exchange = async {
-            let correlation_id = self.send(request, version).await?;
-            if let Some(nudge_id) = self.nudge_id.take() {
-                self.receive(nudge_id).await?;
+            if self.is_renewal_due() {
+                self.skip_nudge().await?;
+                self.log_in().await?;
             }
+            let correlation_id = self.send(request, version).await?;
+            self.skip_nudge().await?;
             let hurried = async {
                 hurry.await;
                 Ok(true)
             };
-            if async { self.peek_size().await.map(|_| false) }.or(hurried).await? {
+            // A nudge that came after the end of the session would close the connection.
+            if async { self.peek_size().await.map(|_| false) }.or(hurried).await? && !self.is_renewal_due() {
                 self.nudge_id = Some(self.send(&ApiVersionsRequest::default(), 0).await?);
             }
             let mut reply = self.receive(correlation_id).await?;
@@ -112,6 +147,11 @@ impl Connection {
             Ok(reply)
         };
         runtime::timeout(limit, exchange).await.unwrap_or(Err(PeerError::TimedOut("replica.socket.timeout.ms")))
+    }
+
+    async fn skip_nudge(&mut self) -> Result<(), PeerError> {
+        let Some(nudge_id) = self.nudge_id.take() else { return Ok(()) };
+        self.receive(nudge_id).await.map(drop)
     }
 
     async fn send<R: Request>(&mut self, request: &R, version: i16) -> Result<i32, PeerError> {
@@ -128,7 +168,7 @@ impl Connection {
         let size_bytes = (frame.len() - SIZE_BYTES) as u32;
         frame[..SIZE_BYTES].copy_from_slice(&size_bytes.to_be_bytes());
         while !frame.is_empty() {
-            match poll_fn(|context| self.socket.poll_write(context, &frame)).await? {
+            match poll_fn(|context| self.stream.poll_write(context, &frame)).await? {
                 0 => return Err(PeerError::Closed),
                 sent_bytes => frame.advance(sent_bytes),
             }
@@ -143,7 +183,7 @@ impl Connection {
                 return Ok(u32::from_be_bytes(*size) as usize);
             }
             self.buffered.reserve(FIRST_READ_BYTES);
-            read(&mut self.socket, &mut self.buffered, FIRST_READ_BYTES).await?;
+            read(&mut self.stream, &mut self.buffered, FIRST_READ_BYTES).await?;
         }
     }
 
@@ -171,7 +211,7 @@ impl Connection {
         let (memory, has_moved) = (self.memory, Cell::new(false));
         let filled = async {
             while let missing_bytes @ 1.. = size_bytes - frame.len() {
-                read(&mut self.socket, &mut frame, missing_bytes).await?;
+                read(&mut self.stream, &mut frame, missing_bytes).await?;
                 has_moved.set(true);
                 runtime::yield_if_needed().await;
             }
@@ -191,8 +231,8 @@ impl Connection {
     }
 }
 
-async fn read(socket: &mut Socket, buffer: &mut BytesMut, limit_bytes: usize) -> Result<(), PeerError> {
-    match poll_fn(|context| socket.poll_append(context, buffer, &[], limit_bytes)).await? {
+async fn read(stream: &mut Stream, buffer: &mut BytesMut, limit_bytes: usize) -> Result<(), PeerError> {
+    match poll_fn(|context| stream.poll_append(context, buffer, &[], limit_bytes)).await? {
         0 => Err(PeerError::Closed),
         _ => Ok(()),
     }

@@ -73,9 +73,6 @@ impl Session {
             return Err(PeerError::Refused(error));
         }
         let id = reply.i32()?;
-        if id == 0 || self.id != 0 && id != self.id {
-            return Err(PeerError::Refused(ResponseError::FetchSessionIdNotFound));
-        }
         let mut answers = Vec::new();
         for _ in 0..reply.count()? {
             let topic = TopicId(Uuid::from_bytes(reply.array()?));
@@ -87,6 +84,13 @@ impl Session {
                 answers.push(read_answer(topic, &mut reply)?);
             }
             reply.skip_tags()?;
+        }
+        // As on Apache, this is how a follower is told that it lacks ClusterAction. It gets no session either.
+        if answers.iter().any(|answer| matches!(answer.result, Err(ResponseError::TopicAuthorizationFailed))) {
+            return Err(PeerError::Denied);
+        }
+        if id == 0 || self.id != 0 && id != self.id {
+            return Err(PeerError::Refused(ResponseError::FetchSessionIdNotFound));
         }
         Ok((Self { id, epoch: self.epoch.checked_add(1).unwrap_or(1) }, answers))
     }

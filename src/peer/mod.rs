@@ -1,6 +1,7 @@
 //! A shard's connections to other brokers, over the inter-broker listener.
 //!
 //! - Nothing here blocks the shard: names are resolved on helper threads, and sockets wait on the ring.
+//! - A connection has the listener's TLS and login, and renews a session that ends between two requests.
 //! - Every exchange has a deadline, and every reply a size limit.
 //! - Replies are read field by field with a [`Reader`], which allocates nothing on a peer's word.
 
@@ -35,6 +36,12 @@ pub enum PeerError {
     Stalled,
     #[error("its reply is malformed: {0}")]
     Malformed(&'static str),
+    #[error("{0}")]
+    Login(String),
+    #[error("this node's principal lacks ClusterAction on the cluster; put the nodes in super.users")]
+    Denied,
+    #[error("it hung up on a new connection; if it is running, compare both nodes' listener.security.protocol.map")]
+    HungUp,
     #[error("it refused the request: {0}")]
     Refused(kafka_protocol::ResponseError),
 }

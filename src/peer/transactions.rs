@@ -70,7 +70,7 @@ impl Errand for Inquiry {
 
     fn read_reply(errands: &[Self], mut reply: Reader) -> Result<Vec<Results>, PeerError> {
         let _throttle_time_ms = reply.i32()?;
-        if let Some(error) = ResponseError::try_from_code(reply.i16()?) {
+        if let Some(error) = read_error(&mut reply)? {
             return Err(PeerError::Refused(error));
         }
         read_results(errands, reply, |reply, errand| Ok(reply.bytes()? == errand.claim.id.as_bytes()))
@@ -142,6 +142,14 @@ pub fn leader_epochs_of(topic: &WritableTxnMarkerTopic) -> impl Iterator<Item = 
     std::iter::repeat_with(move || field.try_get_i32().ok().map(LeaderEpoch))
 }
 
+/// That this node lacks its right is a fault for the log, and no verdict on a client's transaction.
+fn read_error(reply: &mut Reader) -> Result<Option<ResponseError>, PeerError> {
+    match ResponseError::try_from_code(reply.i16()?) {
+        Some(ResponseError::ClusterAuthorizationFailed) => Err(PeerError::Denied),
+        other => Ok(other),
+    }
+}
+
 /// Reads a list in which each errand has a key, which `is_its_key` reads, and then its partitions under their topics.
 fn read_results<E: Errand>(
     errands: &[E],
@@ -158,7 +166,7 @@ fn read_results<E: Errand>(
             for _ in 0..reply.count()? {
                 let (index, asked) = (reply.i32()?, errand.partitions().get(results.len()));
                 require(asked.is_some_and(|asked| asked.0.as_bytes() == name && asked.1 == index))?;
-                results.push(ResponseError::try_from_code(reply.i16()?).map_or(Ok(()), Err));
+                results.push(read_error(&mut reply)?.map_or(Ok(()), Err));
                 reply.skip_tags()?;
             }
             reply.skip_tags()?;
