@@ -41,8 +41,7 @@ pub fn join(config: &Arc<BrokerConfig>, events: &Events, site: &'static Site) ->
 
     let (for_nodes, bound): (Vec<_>, Vec<_>) = bound.into_iter().partition(|(listener, _)| listener.is_controller);
     let setup = setup(config, &folders, &for_nodes, &bound)?;
-    let sockets = for_nodes.into_iter().map(|(_, socket)| socket).collect();
-    let quorum = Quorum::start(setup, &folders.metadata.path.join(METADATA_FOLDER), sockets, events.report())?;
+    let quorum = Quorum::start(setup, &folders.metadata.path.join(METADATA_FOLDER), for_nodes, events.report())?;
     // A node on its own waits only for its disk, and a signal meanwhile still leads to a clean stop.
     let mut is_signalled = false;
     let broker_epoch = loop {

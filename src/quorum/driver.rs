@@ -11,10 +11,13 @@ use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError;
 
+use super::carrier::Carrier;
 use super::disk::{Disk, Log};
+use super::gate::Gate;
 use super::gauges::Gauges;
 use super::links::{LinkEvent, Links};
 use super::{Effect, Input, Milestone, QuorumError, QuorumNode, Request, Setup, TICK_MS};
+use crate::config::Listener;
 use crate::controller::{Command, Outcome};
 use crate::metadata::{Delta, Image};
 use crate::metrics::figures::ClusterFigures;
@@ -89,18 +92,20 @@ impl Quorum {
     pub fn start(
         setup: Setup,
         folder: &Path,
-        listeners: Vec<TcpListener>,
+        listeners: Vec<(&'static Listener, TcpListener)>,
         report: Report,
     ) -> Result<Self, QuorumError> {
         let cluster = &setup.config.cluster;
         // A live peer is heard on each of its connections once in every heartbeat interval.
         let silence_max_ms = cluster.broker_session_timeout_ms.max(2 * cluster.broker_heartbeat_interval_ms + 2000);
         let (log, frames) = Log::open(folder)?;
+        let config = setup.config.clone();
         let (node, effects) = QuorumNode::start(setup, frames)?;
+        let gate = Gate::new(config, node.image().clone());
 
         let (events, queue) = mpsc::sync_channel(QUEUE_MAX_EVENTS);
-        let links = Links::start(listeners, Duration::from_millis(silence_max_ms), events.clone());
-        let (links, disk) = (links.map_err(QuorumError::Thread)?, log.start(events.clone())?);
+        let carrier = Carrier::start(gate, listeners, Duration::from_millis(silence_max_ms), events.clone());
+        let (links, disk) = (Links::new(carrier.map_err(QuorumError::Thread)?), log.start(events.clone())?);
         let outlet = Arc::<Mutex<Outlet>>::default();
         let handle = QuorumHandle { events, gauges: Arc::default() };
         let mut driver = Driver {
@@ -223,7 +228,7 @@ impl Driver {
                     self.step(Input::Submit { token: self.last_token, request })?;
                 }
                 Ok(Event::Link(event)) => {
-                    if let Some((message, _share)) = self.links.on_event(event) {
+                    if let Some((message, _share)) = self.links.on_event(event, self.node.is_seated()) {
                         self.step(Input::Message(message))?;
                     }
                 }
@@ -234,6 +239,7 @@ impl Driver {
             let now = Instant::now();
             if now >= next_tick {
                 next_tick = (next_tick + TICK).max(now + TICK / 2);
+                self.links.on_tick(now);
                 self.step(Input::Tick)?;
             }
             for input in std::mem::take(&mut self.links.inputs) {
@@ -258,6 +264,7 @@ impl Driver {
                 Effect::Disconnect(reason) => self.links.disconnect(&reason),
                 Effect::Write(write) => writes.push(write),
                 Effect::Publish(image, delta) => {
+                    self.links.on_image(image.clone());
                     let mut outlet = self.outlet.lock().expect("a panic aborts");
                     self.gauges.on_publish(&outlet.image, &image, &delta);
                     outlet.image = image.clone();

@@ -84,6 +84,17 @@ pub enum Body {
     },
 }
 
+impl Body {
+    /// Whether a node needs it to catch up with a leader, or to learn that it must not. None of these is a vote.
+    pub(super) fn is_for_a_follower(&self) -> bool {
+        match self {
+            Self::Raft { step, .. } => matches!(step, Step::Append { .. } | Step::Heartbeat { .. } | Step::Snapshot(_)),
+            Self::Refusal { .. } | Self::Challenge { .. } | Self::Answer { .. } => true,
+            Self::Greeting { .. } | Self::Welcome { .. } | Self::Proof { .. } | Self::Request { .. } => false,
+        }
+    }
+}
+
 /// What only the leader can answer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {

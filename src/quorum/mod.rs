@@ -7,12 +7,15 @@
 //! - The thread that ticks and heartbeats waits for no disk and no peer.
 
 mod blob;
+mod carrier;
 mod disk;
 mod driver;
 mod error;
+mod gate;
 mod gauges;
 mod journal;
 mod links;
+mod lobby;
 mod members;
 mod message;
 mod node;

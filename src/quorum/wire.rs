@@ -2,20 +2,24 @@
 //!
 //! ```text
 //! each direction:  "RINGPEER"  version: u32  frame...
+//! or the answer:   "RINGDENY"  size: u16  why, in UTF-8
 //! frame:           size: u32  CRC-32C of the payload: u32  payload, a message in postcard
 //! ```
 //!
-//! Numbers are big-endian.
+//! Numbers are big-endian. TLS and the login come first, as on any other listener.
 
 use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Message;
+use crate::transport::Failure;
 
 const MAGIC: [u8; 8] = *b"RINGPEER";
+const DENIAL: [u8; 8] = *b"RINGDENY";
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 8;
+const DENIAL_MAX_BYTES: u16 = 1024;
 
 /// Holds a snapshot of the largest image that the controller's limits allow.
 pub const FRAME_MAX_BYTES: usize = 128 << 20;
@@ -28,7 +32,18 @@ const LARGE_FRAMES_MAX_BYTES: usize = 256 << 20;
 pub enum WireError {
     /// It hung up or fell silent, which is no fault of form.
     #[error("the connection ended")]
-    Ended(#[from] io::Error),
+    Ended(io::Error),
+    #[error(
+        "it hung up without a greeting; give the listener one protocol in all nodes' listener.security.protocol.map"
+    )]
+    HungUp,
+    /// TLS, the login or the authorizer said no.
+    #[error("{0}")]
+    Barred(String),
+    #[error("it refuses this node: {}", .0.escape_debug())]
+    Denied(String),
+    #[error("the listener already has {0} connections of nodes")]
+    Full(usize),
     #[error("it does not speak Ringway's controller protocol; clients and tools connect to a broker's listener")]
     Stranger,
     #[error("it speaks version {0} of the controller protocol, and this build speaks only {VERSION}")]
@@ -39,6 +54,30 @@ pub enum WireError {
     Crowded,
     #[error("its message fails its checksum or cannot be decoded")]
     Garbled,
+}
+
+impl From<io::Error> for WireError {
+    fn from(error: io::Error) -> Self {
+        match Failure::of(&error) {
+            Some(Failure::NoAnswer) => Self::HungUp,
+            Some(Failure::PlaintextClient) => {
+                Self::Barred("plaintext client on TLS listener; see its listener.security.protocol.map".into())
+            }
+            Some(Failure::TooSlow(_)) | None => Self::Ended(error),
+            Some(failure) => Self::Barred(failure.to_string()),
+        }
+    }
+}
+
+impl WireError {
+    /// What this means to the end that dialled, if the other has yet to greet it.
+    pub fn before_greeting(self) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match self {
+            Self::Ended(error) if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) => Self::HungUp,
+            other => other,
+        }
+    }
 }
 
 /// Counts bytes for as long as it lives.
@@ -65,9 +104,21 @@ pub fn preamble() -> Vec<u8> {
     [MAGIC.as_slice(), &VERSION.to_be_bytes()].concat()
 }
 
+/// Takes the place of the preamble.
+pub fn denial(reason: &str) -> Vec<u8> {
+    let reason = &reason.as_bytes()[..reason.len().min(DENIAL_MAX_BYTES.into())];
+    [DENIAL.as_slice(), &(reason.len() as u16).to_be_bytes(), reason].concat()
+}
+
 pub fn read_preamble(reader: &mut impl Read) -> Result<(), WireError> {
-    if read_array(reader)? != MAGIC {
-        return Err(WireError::Stranger);
+    match read_array(reader)? {
+        MAGIC => {}
+        DENIAL => {
+            let mut reason = vec![0; u16::from_be_bytes(read_array(reader)?).min(DENIAL_MAX_BYTES).into()];
+            reader.read_exact(&mut reason)?;
+            return Err(WireError::Denied(String::from_utf8_lossy(&reason).into_owned()));
+        }
+        _ => return Err(WireError::Stranger),
     }
     match u32::from_be_bytes(read_array(reader)?) {
         VERSION => Ok(()),

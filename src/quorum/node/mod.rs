@@ -334,6 +334,11 @@ impl QuorumNode {
         self.membership().get(self.consensus.id()).is_some_and(|member| member.is_voter)
     }
 
+    /// Whether it is a voter that has caught up, so that every other controller dials it, and it knows their rights.
+    pub(super) fn is_seated(&self) -> bool {
+        self.lifecycle.has_joined && self.is_voter()
+    }
+
     fn sender(&self) -> Sender {
         let Owner { node, directory, .. } = self.consensus.store().owner;
         let (address, founding) = (self.setup.address.clone(), self.membership().founding);
