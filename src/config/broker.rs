@@ -160,8 +160,9 @@ impl BrokerConfig {
         let metadata_log_dir = settings.non_empty("metadata.log.dir");
         let metadata_log_dir =
             metadata_log_dir.and_then(|path| problems.keep(folder(&settings, "metadata.log.dir", path)));
-        let http_listener = problems.keep(HttpListener::build(&settings));
         let authorizer = problems.keep(AuthorizerConfig::build(&settings));
+        let http_listener = HttpListener::build(&settings, &mut problems.warnings);
+        let http_listener = problems.keep(http_listener);
         let cpus = problems.keep(cpus(&settings));
         let per_ip_overrides = problems.keep(per_ip_overrides(&settings));
         let cluster = problems.keep(ClusterConfig::build(&settings));
@@ -170,7 +171,9 @@ impl BrokerConfig {
         }
 
         let (log_dirs, listeners) = (log_dirs?, listeners?);
-        let (controller_protocol, tls) = security?;
+        let (controller_protocol, mut tls) = security?;
+        problems
+            .keep(http_listener.iter().flatten().try_for_each(|http| http.add_tls(&settings, &listeners, &mut tls)))?;
         let thread_keys = ["num.network.threads", "num.io.threads"];
         let threads: usize = thread_keys.iter().map(|name| settings.get::<usize>(name)).sum();
         let buffer_bytes = |name| usize::try_from(settings.get::<i64>(name)).ok().filter(|&size| size > 0);

@@ -2,12 +2,14 @@
 
 use std::borrow::Cow;
 use std::io::{self, Read, Write};
-use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::config::Secret;
+use crate::transport::{BlockingStream, Timed};
 
 const HEAD_MAX_BYTES: usize = 16 << 10;
 const HEADERS_MAX: usize = 100;
-const READ_MAX: Duration = Duration::from_secs(5);
+pub const READ_MAX: Duration = Duration::from_secs(5);
 const WRITE_MAX: Duration = Duration::from_secs(30);
 /// How long the client gets to close first. Closing over unread bytes would reset it, and could lose the response.
 const LINGER_MAX: Duration = Duration::from_millis(500);
@@ -17,6 +19,7 @@ const LINGER_MAX_BYTES: usize = 1 << 20;
 pub enum Status {
     Ok,
     BadRequest,
+    Unauthorized,
     NotFound,
     MethodNotAllowed,
     Timeout,
@@ -29,6 +32,7 @@ impl Status {
         match self {
             Self::Ok => "200 OK",
             Self::BadRequest => "400 Bad Request",
+            Self::Unauthorized => "401 Unauthorized",
             Self::NotFound => "404 Not Found",
             Self::MethodNotAllowed => "405 Method Not Allowed",
             Self::Timeout => "408 Request Timeout",
@@ -44,6 +48,7 @@ pub struct Request {
     /// Without the query.
     pub path: String,
     pub wants_body: bool,
+    pub authorization: Option<Secret>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -65,7 +70,7 @@ impl Response {
         Self { status, ..Self::ok("text/plain; charset=utf-8", format!("{line}\n")) }
     }
 
-    pub fn send(&self, stream: &TcpStream, with_body: bool) -> io::Result<()> {
+    pub fn send(&self, stream: &BlockingStream, with_body: bool) -> io::Result<()> {
         let Self { status, content_type, headers, body } = self;
         let mut head = format!(
             "HTTP/1.1 {}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\nConnection: close\r\n\
@@ -78,14 +83,15 @@ impl Response {
         let mut timed = Timed::new(stream, WRITE_MAX);
         timed.write_all(head.as_bytes())?;
         timed.write_all(if with_body { body.as_bytes() } else { &[] })?;
-        stream.shutdown(std::net::Shutdown::Write)?;
+        stream.finish()?;
+        stream.socket().shutdown(std::net::Shutdown::Write)?;
         io::copy(&mut Timed::new(stream, LINGER_MAX).take(LINGER_MAX_BYTES as u64), &mut io::sink()).map(drop)
     }
 }
 
 impl Request {
     /// An error is what to answer instead.
-    pub fn receive(stream: &TcpStream) -> Result<Self, Response> {
+    pub fn receive(stream: &BlockingStream) -> Result<Self, Response> {
         Self::read(Timed::new(stream, READ_MAX))
     }
 
@@ -108,7 +114,7 @@ impl Request {
                 Err(_) => {
                     return Err(Response::line(
                         Status::BadRequest,
-                        "this port speaks plain HTTP/1.1, not Kafka's protocol or TLS",
+                        "this port speaks HTTP/1.1, not Kafka's protocol, and TLS only with ringway.http.tls.enable",
                     ));
                 }
             }
@@ -118,48 +124,15 @@ impl Request {
 
     fn of(head: &httparse::Request<'_, '_>) -> Result<Self, Response> {
         let path = head.path.and_then(|target| target.split('?').next()).unwrap_or_default().to_owned();
+        let header = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case("Authorization"));
+        let authorization = header.map(|header| Secret::new(String::from_utf8_lossy(header.value)));
         match head.method {
-            Some(method @ ("GET" | "HEAD")) => Ok(Self { path, wants_body: method == "GET" }),
+            Some(method @ ("GET" | "HEAD")) => Ok(Self { path, wants_body: method == "GET", authorization }),
             _ => Err(Response {
                 headers: &[("Allow", "GET, HEAD")],
                 ..Response::line(Status::MethodNotAllowed, "this port only reads")
             }),
         }
-    }
-}
-
-/// A stream with one deadline for all calls, so that a client gains nothing by trickling.
-struct Timed<'a> {
-    stream: &'a TcpStream,
-    deadline: Instant,
-}
-
-impl<'a> Timed<'a> {
-    fn new(stream: &'a TcpStream, limit: Duration) -> Self {
-        Self { stream, deadline: Instant::now() + limit }
-    }
-
-    fn left(&self) -> io::Result<Duration> {
-        let left = self.deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() { Err(io::ErrorKind::TimedOut.into()) } else { Ok(left) }
-    }
-}
-
-impl Read for Timed<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.stream.set_read_timeout(Some(self.left()?))?;
-        self.stream.read(buffer)
-    }
-}
-
-impl Write for Timed<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream.set_write_timeout(Some(self.left()?))?;
-        self.stream.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 
@@ -176,7 +149,10 @@ mod tests {
     #[test]
     fn a_request_may_arrive_in_pieces_and_loses_its_query() {
         let pieces = (&b"HEAD /met"[..]).chain(&b"rics?name=x HTTP/1.0\r\nHost: a\r"[..]).chain(&b"\n\r\n"[..]);
-        assert_eq!(Request::read(pieces), Ok(Request { path: "/metrics".into(), wants_body: false }));
+        assert_eq!(
+            Request::read(pieces),
+            Ok(Request { path: "/metrics".into(), wants_body: false, authorization: None })
+        );
     }
 
     #[test]

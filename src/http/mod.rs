@@ -9,6 +9,7 @@ mod routes;
 mod server;
 mod site;
 mod status;
+mod token;
 
 pub use server::{ListenError, listen};
 pub use site::{Site, Stage};

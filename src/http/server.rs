@@ -9,10 +9,11 @@ use std::{io, thread};
 
 use tracing::info;
 
-use super::message::Request;
-use super::{Site, routes};
+use super::message::{READ_MAX, Request};
+use super::{Site, routes, token};
 use crate::config::{Address, HttpListener};
 use crate::network;
+use crate::transport::{BlockingStream, listeners};
 
 /// With this many, a new connection takes the place of another.
 const CONNECTIONS_MAX: usize = 16;
@@ -51,13 +52,14 @@ struct Seat(Arc<Clients>, Arc<Client>);
 /// Serves `site` until the process ends.
 pub fn listen(listener: &HttpListener, site: &'static Site) -> Result<(), ListenError> {
     let Address { host, port } = &listener.address;
+    let (own, scheme) = (Arc::new(listener.clone()), if listener.has_tls { "https" } else { "http" });
     let start = || {
         let socket = network::bind_plain(host, *port, BACKLOG)?;
         let bound = socket.local_addr()?;
-        thread::Builder::new().name("http".into()).spawn(move || accept(&socket, site)).map(|_| bound)
+        thread::Builder::new().name("http".into()).spawn(move || accept(&socket, &own, site)).map(|_| bound)
     };
     match start() {
-        Ok(bound) => info!("metrics are at http://{bound}/metrics"),
+        Ok(bound) => info!("metrics are at {scheme}://{bound}/metrics"),
         Err(cause) if listener.is_required => return Err(ListenError { address: listener.address.clone(), cause }),
         Err(cause) => {
             info!("metrics are off, unless ringway.http.listener names another port: {}: {cause}", listener.address)
@@ -66,7 +68,7 @@ pub fn listen(listener: &HttpListener, site: &'static Site) -> Result<(), Listen
     Ok(())
 }
 
-fn accept(socket: &TcpListener, site: &'static Site) {
+fn accept(socket: &TcpListener, listener: &Arc<HttpListener>, site: &'static Site) {
     let clients = Arc::new(Clients::default());
     for accepted in socket.incoming() {
         let Ok(stream) = accepted else {
@@ -74,8 +76,9 @@ fn accept(socket: &TcpListener, site: &'static Site) {
             continue;
         };
         if let Some(seat) = clients.admit(stream) {
+            let listener = listener.clone();
             // If there is no thread to be had, the connection is closed.
-            let _ = thread::Builder::new().name("http-client".into()).spawn(move || seat.serve(site));
+            let _ = thread::Builder::new().name("http-client".into()).spawn(move || seat.serve(&listener, site));
         }
     }
 }
@@ -101,15 +104,20 @@ impl Clients {
 }
 
 impl Seat {
-    fn serve(self, site: &'static Site) {
+    /// A client that has left, stalled or failed its handshake is not worth a line in the log.
+    fn serve(self, listener: &HttpListener, site: &'static Site) -> io::Result<()> {
         let Client { stream, has_asked } = &*self.1;
-        let request = Request::receive(stream);
-        has_asked.store(request.is_ok(), Relaxed);
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(READ_MAX))?;
+        let tls = listener.has_tls.then(|| listeners::current(HttpListener::NAME).expect("its stores were opened"));
+        let (stream, _) = BlockingStream::accept(stream.try_clone()?, tls.as_deref())?;
+        let request = Request::receive(&stream);
         let with_body = !request.as_ref().is_ok_and(|request| !request.wants_body);
+        let request = request.and_then(|request| token::check(listener.token.as_ref(), &request).map(|()| request));
+        has_asked.store(request.is_ok(), Relaxed);
         let response =
             request.and_then(|request| routes::answer(&request.path, site)).unwrap_or_else(|refusal| refusal);
-        // A client that has left or stalled is not worth a line in the log.
-        let _ = stream.set_nodelay(true).and_then(|()| response.send(stream, with_body));
+        response.send(&stream, with_body)
     }
 }
 

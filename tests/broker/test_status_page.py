@@ -122,3 +122,16 @@ def test_a_replica_that_falls_out_of_sync_is_listed(browser):
         browser.wait_for("#replicas tbody tr", row)
         browser.wait_for("#identity", f"fenced: {last.id}")
         assert browser.errors() == []
+
+
+def test_a_browser_that_was_given_the_token_as_a_password_shows_the_page(start, browser):
+    address, token = f"127.0.0.1:{free_port()}", "0123456789abcdef"
+    broker = start({"ringway.http.listener": address, "ringway.http.token": token})
+    client = broker.connect()
+    topic = client.create_topic()
+    # This stands for the browser's dialog, whose answer it then remembers.
+    browser.open(f"http://anyone:{token}@{address}/status.json")
+    browser.wait_for("body", "findings")
+    browser.open(f"http://{address}/")
+    with repeatedly(lambda: client.produce(topic, build_batch([b"a"]))):
+        browser.wait_for("body", topic.name)
