@@ -2,6 +2,7 @@
 
 mod check;
 mod doctor;
+mod security;
 mod size;
 mod source;
 mod start;

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use super::security::SecurityArgs;
+use crate::client::Security;
 use crate::runtime::machine::read_sysctl;
 use crate::sizing::buffer::Buffer;
 use crate::sizing::measure::{Load, Measured, Scratch};
@@ -42,6 +44,9 @@ pub struct PartitionsArgs {
     /// Measure the rates that are not given, on a scratch topic that is then deleted
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap_server: Option<String>,
+
+    #[command(flatten)]
+    security: SecurityArgs,
 
     #[command(flatten)]
     load: LoadArgs,
@@ -121,7 +126,8 @@ fn partitions(args: &PartitionsArgs) -> Result<String, String> {
         size_max: max_size,
     };
     let bootstrap = args.bootstrap_server.as_deref().expect("clap requires it unless both rates are given");
-    let Measured { leader, replicas, size, producer, consumer } = measure(bootstrap, &load)?;
+    let security = args.security.load().map_err(|problem| problem.to_string())?;
+    let Measured { leader, replicas, size, producer, consumer } = measure(bootstrap, security, &load)?;
 
     let sized =
         Partitions { target, producer: args.producer.unwrap_or(producer), consumer: args.consumer.unwrap_or(consumer) };
@@ -139,7 +145,7 @@ fn partitions(args: &PartitionsArgs) -> Result<String, String> {
     ))
 }
 
-fn measure(bootstrap: &str, load: &Load) -> Result<Measured, String> {
+fn measure(bootstrap: &str, security: Security, load: &Load) -> Result<Measured, String> {
     // The first signal ends the load, so that the topic is still deleted. A second ends the process.
     let is_interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
@@ -147,7 +153,7 @@ fn measure(bootstrap: &str, load: &Load) -> Result<Measured, String> {
             .and_then(|_| signal_hook::flag::register(signal, is_interrupted.clone()))
             .map_err(|error| format!("cannot handle signals: {error}"))?;
     }
-    let scratch = Scratch::create(bootstrap, load, &is_interrupted).map_err(|error| error.to_string())?;
+    let scratch = Scratch::create(bootstrap, security, load, &is_interrupted).map_err(|error| error.to_string())?;
     eprintln!("Producing to the scratch topic {} for up to {:?} or {}.", scratch.name, load.time_max, load.size_max);
     let measured = scratch.measure(load);
     if let Err(error) = scratch.delete() {

@@ -56,7 +56,7 @@ impl SourceArgs {
     }
 }
 
-fn read_file(path: &Path) -> Result<(String, Vec<u8>), Problem> {
+pub fn read_file(path: &Path) -> Result<(String, Vec<u8>), Problem> {
     let name = path.display().to_string();
     let mut bytes = Vec::new();
     let cause = match File::open(path).and_then(|file| file.take(FILE_MAX_BYTES + 1).read_to_end(&mut bytes)) {

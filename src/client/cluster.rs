@@ -1,14 +1,13 @@
 //! From bootstrap addresses to the nodes of a cluster.
 
-use std::time::Duration;
-
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseBroker;
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse, TopicName};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Connection, Error, Step};
+use super::connection::HUNG_UP;
+use super::{Connection, Dialer, Error, Step};
 use crate::types::NodeId;
 
 /// A live broker, and where it tells clients to find it.
@@ -26,7 +25,6 @@ impl From<&MetadataResponseBroker> for Node {
     }
 }
 
-#[derive(Debug)]
 pub struct Cluster {
     /// To the bootstrap address that answered.
     pub connection: Connection,
@@ -34,16 +32,19 @@ pub struct Cluster {
     pub nodes: Vec<Node>,
 }
 
-/// Tries each of the comma-separated `addresses` in turn. If none describes a cluster, gives each one's failure.
-pub fn bootstrap(addresses: &str, client_id: &'static str, timeout: Duration) -> Result<Cluster, Vec<Error>> {
-    let mut failures = Vec::new();
-    for address in addresses.split(',') {
-        match Connection::open(address.trim(), client_id, timeout).and_then(describe) {
-            Ok(cluster) => return Ok(cluster),
-            Err(error) => failures.push(error),
+impl Dialer {
+    /// Tries each of the comma-separated `addresses` in turn. If none describes a cluster, gives each one's failure.
+    pub fn bootstrap(&self, addresses: &str) -> Result<Cluster, Vec<Error>> {
+        let mut failures = Vec::new();
+        for address in addresses.split(',') {
+            match self.open(address.trim()).and_then(describe) {
+                Ok(cluster) => return Ok(cluster),
+                Err(error) if error.cause == HUNG_UP => failures.push(self.explain_hang_up(error)),
+                Err(error) => failures.push(error),
+            }
         }
+        Err(failures)
     }
-    Err(failures)
 }
 
 fn describe(mut connection: Connection) -> Result<Cluster, Error> {

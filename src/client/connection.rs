@@ -2,35 +2,36 @@
 
 use std::io::{self, Read, Write};
 use std::marker::PhantomData;
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::ops::RangeInclusive;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::{BufMut, Bytes};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ApiVersionsRequest, RequestHeader};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 
-use super::{Error, Step};
+use super::{Dialer, Error, Step};
 use crate::protocol::{self, Malformed};
+use crate::transport::{BlockingStream, Failure, Timed, login};
 
 const SIZE_FIELD_BYTES: usize = size_of::<i32>();
 const REPLY_MAX_BYTES: usize = 256 << 20;
 /// The commands ask for the nodes and for one topic. Decoded, this many take at most 32 MiB.
 const REPLY_ELEMENTS_MAX: usize = 128 << 10;
-/// How many of a name's addresses are tried.
-const ADDRESSES_MAX: usize = 8;
+pub(super) const HUNG_UP: &str = "it closed the connection without an answer";
 /// Not zero, so that a server which is no broker is unlikely to send it back by chance.
 const FIRST_CORRELATION_ID: i32 = 0x5249_4e47;
 
 /// After an error the stream may be out of step: open another.
-#[derive(Debug)]
 pub struct Connection {
     address: String,
-    socket: TcpStream,
-    client_id: &'static str,
-    timeout: Duration,
+    stream: BlockingStream,
+    dialer: Dialer,
     next_correlation_id: i32,
+    /// How many replies are still to be read.
+    awaited: usize,
+    /// When to log in again, if the session ends.
+    renew_at: Option<Instant>,
     versions: Vec<(i16, RangeInclusive<i16>)>,
 }
 
@@ -44,15 +45,15 @@ pub struct Pending<R> {
 }
 
 impl Connection {
-    /// Resolves `HOST:PORT`, connects and learns the broker's versions. `timeout` bounds each later wait too.
-    pub fn open(address: &str, client_id: &'static str, timeout: Duration) -> Result<Self, Error> {
-        let socket = connect(address, timeout)?;
+    /// Learns the broker's versions.
+    pub(super) fn new(address: &str, stream: BlockingStream, dialer: Dialer) -> Result<Self, Error> {
         let mut connection = Self {
             address: address.to_owned(),
-            socket,
-            client_id,
-            timeout,
+            stream,
+            dialer,
             next_correlation_id: FIRST_CORRELATION_ID,
+            awaited: 0,
+            renew_at: None,
             versions: Vec::new(),
         };
         // Every broker answers version 0.
@@ -64,6 +65,21 @@ impl Connection {
         connection.versions =
             reply.api_keys.iter().map(|api| (api.api_key, api.min_version..=api.max_version)).collect();
         Ok(connection)
+    }
+
+    /// Does nothing without SASL.
+    pub(super) fn log_in(&mut self) -> Result<(), Error> {
+        let Some(settings) = &self.dialer.security.login else { return Ok(()) };
+        let mut timed = Timed::new(&self.stream, self.dialer.timeout);
+        let session = login::log_in_blocking(&mut timed, settings, self.dialer.client_id)
+            .map_err(|error| Error { step: Step::Login, ..self.broken(&error) })?;
+        self.renew_at = session.and_then(login::renewal_time);
+        Ok(())
+    }
+
+    /// Whether the next request logs in again first. That has to wait until no reply is outstanding.
+    pub fn is_renewal_due(&self) -> bool {
+        self.renew_at.is_some_and(|renew_at| renew_at <= Instant::now())
     }
 
     /// The address as it was given.
@@ -149,7 +165,7 @@ impl Connection {
             .with_request_api_key(api_key)
             .with_request_api_version(version)
             .with_correlation_id(correlation_id)
-            .with_client_id(Some(StrBytes::from_static_str(self.client_id)))
+            .with_client_id(Some(StrBytes::from_static_str(self.dialer.client_id)))
             .encode(&mut frame, header_version)
             .expect("a header with a short client id encodes");
         (correlation_id, frame)
@@ -159,18 +175,23 @@ impl Connection {
         let size_bytes =
             i32::try_from(frame.len() - SIZE_FIELD_BYTES).map_err(|_| self.failure("the request is over 2 GiB"))?;
         frame[..SIZE_FIELD_BYTES].copy_from_slice(&size_bytes.to_be_bytes());
-        self.socket.write_all(&frame).map_err(|error| self.broken(&error))
+        if self.awaited == 0 && self.is_renewal_due() {
+            self.log_in()?;
+        }
+        self.awaited += 1;
+        Timed::new(&self.stream, self.dialer.timeout).write_all(&frame).map_err(|error| self.broken(&error))
     }
 
     fn read_reply(&mut self, correlation_id: i32) -> Result<Bytes, Error> {
-        let mut reader = Timed { socket: &self.socket, deadline: Instant::now() + self.timeout };
+        self.awaited = self.awaited.saturating_sub(1);
+        let mut reader = Timed::new(&self.stream, self.dialer.timeout);
         let mut word = [0; SIZE_FIELD_BYTES];
         reader.read_exact(&mut word).map_err(|error| self.broken(&error))?;
         let size_bytes = u32::from_be_bytes(word) as usize;
         if !(SIZE_FIELD_BYTES..=REPLY_MAX_BYTES).contains(&size_bytes) {
             return Err(self.failure(match word {
                 [b'H', b'T', b'T', b'P'] => "it answers in HTTP".to_owned(),
-                [0x15 | 0x16, 3, ..] => "it answers in TLS".to_owned(),
+                [0x15 | 0x16, 3, ..] => return Err(Error::new(&self.address, Step::Tls, "it answers in TLS")),
                 _ => format!("its answer starts with \"{}\", which is no Kafka reply", word.escape_ascii()),
             }));
         }
@@ -190,47 +211,11 @@ impl Connection {
     fn broken(&self, error: &io::Error) -> Error {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
         match error.kind() {
-            TimedOut | WouldBlock => self.failure(format!("it did not answer within {:?}", self.timeout)),
-            UnexpectedEof | ConnectionReset | BrokenPipe => self.failure("it closed the connection without an answer"),
+            // In TLS 1.3, a client learns that its certificate is refused only after its handshake.
+            _ if Failure::of(error).is_some() => Error::new(&self.address, Step::Tls, error),
+            TimedOut | WouldBlock => self.failure(format!("it did not answer within {:?}", self.dialer.timeout)),
+            UnexpectedEof | ConnectionReset | BrokenPipe => self.failure(HUNG_UP),
             _ => self.failure(error),
         }
-    }
-}
-
-fn connect(address: &str, timeout: Duration) -> Result<TcpStream, Error> {
-    let found = address.to_socket_addrs().map_err(|error| match error.kind() {
-        io::ErrorKind::InvalidInput => Error::new(address, Step::Name, "it is not HOST:PORT"),
-        _ => Error::new(address, Step::Name, error),
-    })?;
-    let attempt = |target: &SocketAddr| {
-        let socket = TcpStream::connect_timeout(target, timeout)?;
-        socket.set_nodelay(true)?;
-        socket.set_write_timeout(Some(timeout))?;
-        io::Result::Ok(socket)
-    };
-    let mut failure = Error::new(address, Step::Name, "the host has no address");
-    for target in found.take(ADDRESSES_MAX) {
-        match attempt(&target) {
-            Ok(socket) => return Ok(socket),
-            Err(error) => failure = Error::new(address, Step::Connection, format!("{target}: {error}")),
-        }
-    }
-    Err(failure)
-}
-
-/// Reads under one deadline, so that a server which trickles cannot hold a command for ever.
-struct Timed<'a> {
-    socket: &'a TcpStream,
-    deadline: Instant,
-}
-
-impl Read for Timed<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let left = self.deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() {
-            return Err(io::ErrorKind::TimedOut.into());
-        }
-        self.socket.set_read_timeout(Some(left))?;
-        self.socket.read(buffer)
     }
 }

@@ -9,10 +9,16 @@ pub enum Step {
     Name,
     /// TCP was refused, or timed out.
     Connection,
+    /// The handshake failed, or only one end speaks TLS.
+    Tls,
     /// Something accepted the connection, and did not answer as a Kafka broker does.
     Protocol,
+    /// The broker refused the login, or requires one.
+    Login,
     /// A broker answered, and did not describe a cluster.
     Metadata,
+    /// The user lacks a right.
+    Authorization,
 }
 
 impl fmt::Display for Step {
@@ -21,6 +27,9 @@ impl fmt::Display for Step {
             Self::Name => "name",
             Self::Connection => "connection",
             Self::Protocol => "protocol",
+            Self::Tls => "tls",
+            Self::Login => "login",
+            Self::Authorization => "authorization",
             Self::Metadata => "metadata",
         })
     }
@@ -45,7 +54,17 @@ impl Error {
         match self.step {
             Step::Name => "write the address as HOST:PORT, with a host that this machine can resolve",
             Step::Connection => "check that the node runs, that its listeners have this port, and any firewall between",
-            Step::Protocol => "name a PLAINTEXT listener for clients, not the HTTP or the controller's port",
+            Step::Protocol => "name a listener for clients, not the HTTP or the controller's port",
+            Step::Tls => {
+                "--command-config FILE, with the listener's security.protocol, its CA in ssl.truststore.*, and \
+                 ssl.keystore.* if it asks for a certificate"
+            }
+            Step::Login => {
+                "--command-config FILE, with the listener's security.protocol, sasl.mechanism and sasl.jaas.config"
+            }
+            Step::Authorization => {
+                "--command-config FILE for a user who has that right, or grant it with kafka-acls.sh"
+            }
             Step::Metadata => "name a broker's listener for clients, and check that the node has joined its cluster",
         }
     }

@@ -5,10 +5,12 @@
 
 mod cluster;
 mod connection;
+mod dialer;
 mod error;
 #[cfg(test)]
 mod tests;
 
-pub use cluster::{Cluster, Node, bootstrap};
+pub use cluster::{Cluster, Node};
 pub use connection::{Connection, Pending};
+pub use dialer::{Dialer, Security};
 pub use error::{Error, Step};

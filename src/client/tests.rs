@@ -54,14 +54,18 @@ fn broker(hosts: &'static [&'static str]) -> String {
     })
 }
 
+fn dialer(timeout: Duration) -> Dialer {
+    Dialer { client_id: "test", timeout, security: Security::default() }
+}
+
 fn failure(address: &str, timeout: Duration) -> Error {
-    bootstrap(address, "test", timeout).unwrap_err().remove(0)
+    dialer(timeout).bootstrap(address).err().unwrap().remove(0)
 }
 
 #[test]
 fn the_first_address_that_answers_describes_the_cluster() {
     let addresses = format!("no-port, {}", broker(&["a", "::1"]));
-    let mut cluster = bootstrap(&addresses, "test", PATIENCE).unwrap();
+    let mut cluster = dialer(PATIENCE).bootstrap(&addresses).unwrap();
     let node = |id, address: &str| Node { id: NodeId(id), address: address.to_owned() };
     assert_eq!(cluster.nodes, [node(1, "a:9"), node(2, "[::1]:9")]);
     assert_eq!(cluster.connection.call_raw(32_000, 0, b"xyz").unwrap(), "z");

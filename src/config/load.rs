@@ -51,7 +51,7 @@ impl Entry {
         Self { key: key.trim().to_owned(), value: value.trim().to_owned(), origin, has_comment: false }
     }
 
-    fn check(&self, key: &Key) -> Result<String, Problem> {
+    pub fn check(&self, key: &Key) -> Result<String, Problem> {
         if key.is_secret() {
             return Ok(self.value.clone());
         }

@@ -8,6 +8,7 @@
 
 mod authorizer;
 mod broker;
+mod client;
 mod cluster;
 mod describe;
 mod dynamic;
@@ -35,6 +36,7 @@ mod value;
 
 pub use authorizer::AuthorizerConfig;
 pub use broker::{BrokerConfig, IoMode, Listener};
+pub use client::ClientConfig;
 pub use cluster::{Address, ClusterConfig, Founder, ReplicationConfig};
 pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym};
 pub use dynamic::{broker_list_default, check_dynamic_key, dynamic_caveat};

@@ -278,6 +278,8 @@ pub static REPLY_LAYOUTS: &[Layout] = &[
         always(Array(&Struct(&[always(Fixed(10)), since(7, Fixed(4)), always(Array(&Fixed(4))),
         always(Array(&Fixed(4))), since(5, Array(&Fixed(4)))]))), since(8, Fixed(4))]))), between(8, 10, Fixed(4)),
         since(13, Fixed(2))]),
+    // SaslHandshakeResponse
+    request(17, 0..=1, None, &[always(Fixed(2)), always(Array(&Text))]),
     // ApiVersionsResponse
     request(18, 0..=4, Some(3), &[always(Fixed(2)), always(Array(&Struct(&[always(Fixed(6))]))), since(1, Fixed(4)),
         tagged(0, 3, 4, Array(&Struct(&[always(Text), always(Fixed(4))]))), tagged(1, 3, 4, Fixed(8)), tagged(2, 3, 4,

@@ -168,7 +168,8 @@ fn the_table_matches_the_crate_for_every_reply_that_the_commands_read() {
         R::KEY
     }
     let keys = for_every_request!(compare:
-        ProduceRequest FetchRequest MetadataRequest ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest);
+        ProduceRequest FetchRequest MetadataRequest SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest
+        DeleteTopicsRequest);
     assert!(REPLY_LAYOUTS.iter().map(|layout| layout.api_key).eq(keys));
 }
 

@@ -3,6 +3,7 @@
 use std::cell::RefMut;
 
 use super::Shard;
+use crate::config::{Listener, SecurityProtocol};
 use crate::doctor::{
     Buffer, Case, Chart, Finding, Happening, Likeness, Observations, Observer, Setup, Survey, diagnose,
 };
@@ -33,8 +34,10 @@ impl Shard {
     /// What can be told from this node alone, the worst first.
     pub async fn findings(&'static self) -> Vec<Finding> {
         let chart = self.chart(None).await;
-        let bootstrap = chart.setup.advertised.first().map_or("HOST:PORT", |(_, address)| address);
-        diagnose(Case { bootstrap, charts: std::slice::from_ref(&chart), unreached: &[] })
+        let (name, bootstrap) = chart.setup.advertised.first().map_or(("", "HOST:PORT"), |(name, at)| (name, at));
+        let is_secured = |it: &Listener| it.name == name && it.protocol != SecurityProtocol::Plaintext;
+        let command_config = self.node.config.listeners.iter().any(is_secured).then_some("FILE");
+        diagnose(Case { bootstrap, command_config, charts: std::slice::from_ref(&chart), unreached: &[] })
     }
 
     /// With the history of `group`, if this node coordinates it.

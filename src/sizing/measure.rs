@@ -18,11 +18,12 @@ use kafka_protocol::messages::{
 };
 
 use super::units::{Rate, Size};
-use crate::client::{self, Connection, Node};
+use crate::client::{self, Connection, Dialer, Node, Security};
 use crate::record::{self, BatchBuilder, Codec};
 use crate::runtime;
 
 const CLIENT_ID: &str = "ringway-size";
+const TOPIC_PREFIX: &str = "ringway-size-";
 const TIMEOUT_MS: i32 = 30_000;
 const TIMEOUT: Duration = Duration::from_millis(TIMEOUT_MS as u64);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -64,6 +65,11 @@ pub enum Error {
     Unreachable(Vec<client::Error>),
     #[error("{request} was refused: {kind}{}", message.as_ref().map_or_else(String::new, |text| format!(": {text:?}")))]
     Refused { request: &'static str, kind: ResponseError, message: Option<String> },
+    #[error(
+        "the authorization step failed: {0} was refused\n  try: --command-config FILE for a user with Create, Write, \
+         Read and Delete on the topics with the prefix {TOPIC_PREFIX}"
+    )]
+    Denied(&'static str),
     #[error("{0}")]
     Wrong(String),
     #[error("interrupted")]
@@ -79,13 +85,21 @@ impl From<client::Error> for Error {
 /// A topic of one partition, with a name that no other has.
 pub struct Scratch<'a> {
     bootstrap: &'a str,
+    dialer: Dialer,
     pub name: String,
     is_interrupted: &'a AtomicBool,
 }
 
 impl<'a> Scratch<'a> {
-    pub fn create(bootstrap: &'a str, load: &Load, is_interrupted: &'a AtomicBool) -> Result<Self, Error> {
-        let scratch = Self { bootstrap, name: format!("ringway-size-{:016x}", fastrand::u64(..)), is_interrupted };
+    pub fn create(
+        bootstrap: &'a str,
+        security: Security,
+        load: &Load,
+        is_interrupted: &'a AtomicBool,
+    ) -> Result<Self, Error> {
+        let dialer = Dialer { client_id: CLIENT_ID, timeout: TIMEOUT, security };
+        let scratch =
+            Self { bootstrap, dialer, name: format!("{TOPIC_PREFIX}{:016x}", fastrand::u64(..)), is_interrupted };
         let setting = |(key, value): (&'static str, &'static str)| {
             CreatableTopicConfig::default().with_name(key.into()).with_value(Some(value.into()))
         };
@@ -140,7 +154,7 @@ impl<'a> Scratch<'a> {
             let no_leader =
                 Error::Refused { request: "Metadata", kind: ResponseError::LeaderNotAvailable, message: None };
             let leader = leader.ok_or(no_leader)?;
-            let mut connection = Connection::open(&leader.address, CLIENT_ID, TIMEOUT)?;
+            let mut connection = self.dialer.open(&leader.address)?;
             let offset = acknowledged(&connection.call_within(PRODUCE_VERSIONS, request)?)?;
             Ok((connection, leader, partition.replica_nodes.len(), offset))
         };
@@ -166,7 +180,8 @@ impl<'a> Scratch<'a> {
         let (started, mut in_flight, mut sent) = (Instant::now(), VecDeque::new(), 0);
         loop {
             self.check_interruption()?;
-            while in_flight.len() < IN_FLIGHT_MAX && (sent == 0 || sent < most && started.elapsed() < time) {
+            let in_flight_max = if leader.is_renewal_due() { 1 } else { IN_FLIGHT_MAX };
+            while in_flight.len() < in_flight_max && (sent == 0 || sent < most && started.elapsed() < time) {
                 in_flight.push_back(leader.send(PRODUCE_VERSIONS, request)?);
                 sent += 1;
             }
@@ -200,7 +215,7 @@ impl<'a> Scratch<'a> {
     }
 
     fn connect(&self) -> Result<Connection, Error> {
-        Ok(client::bootstrap(self.bootstrap, CLIENT_ID, TIMEOUT).map_err(Error::Unreachable)?.connection)
+        Ok(self.dialer.bootstrap(self.bootstrap).map_err(Error::Unreachable)?.connection)
     }
 
     fn topic(&self) -> TopicName {
@@ -239,6 +254,11 @@ fn only<T>(answers: &[T]) -> Result<&T, Error> {
 }
 
 fn check(request: &'static str, error_code: i16, message: Option<&str>) -> Result<(), Error> {
-    let refusal = |kind| Err(Error::Refused { request, kind, message: message.map(str::to_owned) });
+    let refusal = |kind| match kind {
+        ResponseError::TopicAuthorizationFailed | ResponseError::ClusterAuthorizationFailed => {
+            Err(Error::Denied(request))
+        }
+        _ => Err(Error::Refused { request, kind, message: message.map(str::to_owned) }),
+    };
     ResponseError::try_from_code(error_code).map_or(Ok(()), refusal)
 }

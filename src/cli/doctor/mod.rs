@@ -8,10 +8,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use self::round::{Failure, Round};
+use super::security::SecurityArgs;
+use crate::client::Dialer;
 use crate::doctor::words::harmless;
 use crate::doctor::{Case, diagnose};
 use crate::protocol::examine::encode_request;
 
+const CLIENT_ID: &str = "ringway-doctor";
 const EXIT_FINDINGS: u8 = 1;
 const EXIT_NO_ANSWER: u8 = 2;
 
@@ -20,6 +23,9 @@ pub struct DoctorArgs {
     /// Any node's address for clients, or several with commas between them
     #[arg(long, value_name = "HOST:PORT", default_value = "localhost:9092")]
     bootstrap_server: String,
+
+    #[command(flatten)]
+    security: SecurityArgs,
 
     /// Print {"findings": [{"id", "severity", "node", "evidence", "advice"}]}
     #[arg(long)]
@@ -39,7 +45,14 @@ pub fn run(args: &DoctorArgs) -> ExitCode {
         eprintln!("error: a group's id has at most {} bytes", i16::MAX);
         return ExitCode::from(EXIT_NO_ANSWER);
     };
-    let round = match Round::make(&args.bootstrap_server, &request, Duration::from_millis(args.timeout_ms)) {
+    let dialer = match args.security.load() {
+        Ok(security) => Dialer { client_id: CLIENT_ID, timeout: Duration::from_millis(args.timeout_ms), security },
+        Err(problem) => {
+            eprintln!("error: {problem}");
+            return ExitCode::from(EXIT_NO_ANSWER);
+        }
+    };
+    let round = match Round::make(&args.bootstrap_server, &request, &dialer) {
         Ok(round) => round,
         Err(failures) => {
             for Failure { error, hint } in &failures {
@@ -49,7 +62,9 @@ pub fn run(args: &DoctorArgs) -> ExitCode {
             return finish(&report, EXIT_NO_ANSWER);
         }
     };
-    let findings = diagnose(Case { bootstrap: &round.bootstrap, charts: &round.charts, unreached: &round.unreached });
+    let command_config = args.security.command_config.as_deref().map(|path| path.to_string_lossy());
+    let Round { bootstrap, charts, unreached } = &round;
+    let findings = diagnose(Case { bootstrap, command_config: command_config.as_deref(), charts, unreached });
     let (group, has_colour) =
         (args.group.as_deref(), io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none());
     let report = match args.json {

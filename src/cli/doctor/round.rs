@@ -1,15 +1,13 @@
 //! Visits the nodes as a client would: a bootstrap address first, then each address that the cluster advertises.
 
 use std::thread;
-use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 
-use crate::client::{self, Cluster, Connection, Error, Node, Step};
+use crate::client::{Cluster, Connection, Dialer, Error, Node, Step};
 use crate::doctor::{Chart, Unreached};
 use crate::protocol::examine::{EXAMINE_KEY, EXAMINE_VERSION, decode_response};
 
-const CLIENT_ID: &str = "ringway-doctor";
 /// How many nodes are asked at once.
 const VISITS_MAX: usize = 32;
 
@@ -28,12 +26,15 @@ pub struct Failure {
 }
 
 impl Round {
-    pub fn make(addresses: &str, request: &[u8], timeout: Duration) -> Result<Self, Vec<Failure>> {
+    pub fn make(addresses: &str, request: &[u8], dialer: &Dialer) -> Result<Self, Vec<Failure>> {
         let mut failures = Vec::new();
         for address in addresses.split(',') {
-            match client::bootstrap(address, CLIENT_ID, timeout) {
+            match dialer.bootstrap(address) {
                 Ok(Cluster { mut connection, nodes, .. }) => match examine(&mut connection, request) {
-                    Ok(chart) => return Ok(Self::visit_all(connection.address(), chart, &nodes, request, timeout)),
+                    Ok(chart) => return Ok(Self::visit_all(connection.address(), chart, &nodes, request, dialer)),
+                    Err(error) if error.step == Step::Authorization => {
+                        failures.push(Failure { hint: error.hint(), error })
+                    }
                     Err(error) if error.cause.contains("did not answer") => {
                         failures.push(Failure { error, hint: "the node is very busy, or stalled: raise --timeout-ms" });
                     }
@@ -48,17 +49,26 @@ impl Round {
         Err(failures)
     }
 
-    fn visit_all(bootstrap: &str, first: Chart, nodes: &[Node], request: &[u8], timeout: Duration) -> Self {
+    fn visit_all(bootstrap: &str, first: Chart, nodes: &[Node], request: &[u8], dialer: &Dialer) -> Self {
         let (mut charts, mut unreached) = (Vec::new(), Vec::new());
         let visit = |node: &Node| {
             let missed = |cause, is_silent| {
                 let found_at = (node.id == first.figures.node).then(|| bootstrap.to_owned());
-                Unreached { node: node.id, address: node.address.clone(), cause, is_silent, found_at }
+                Unreached {
+                    node: node.id,
+                    address: node.address.clone(),
+                    cause,
+                    is_silent,
+                    is_refusal: false,
+                    found_at,
+                }
             };
-            let chart = Connection::open(&node.address, CLIENT_ID, timeout)
+            let chart = dialer
+                .open(&node.address)
                 .and_then(|mut connection| examine(&mut connection, request))
-                .map_err(|Error { step, cause, .. }| {
-                    missed(format!("the {step} step failed: {cause}"), step == Step::Protocol)
+                .map_err(|Error { step, cause, .. }| Unreached {
+                    is_refusal: matches!(step, Step::Tls | Step::Login | Step::Authorization),
+                    ..missed(format!("the {step} step failed: {cause}"), step == Step::Protocol)
                 })?;
             match (chart.cluster_id == first.cluster_id, chart.figures.node) {
                 (true, found) if found == node.id => Ok(chart),
@@ -88,11 +98,19 @@ impl Round {
 
 fn examine(connection: &mut Connection, request: &[u8]) -> Result<Chart, Error> {
     let reply = connection.call_raw(EXAMINE_KEY, EXAMINE_VERSION, request)?;
+    let lacking = |rights: &str| {
+        let cause = format!("the doctor needs {rights}");
+        Error { address: connection.address().to_owned(), step: Step::Authorization, cause }
+    };
     let cause = match decode_response(&reply) {
         None => "its answer to the doctor is cut short".to_owned(),
         Some((code, chart)) => match (ResponseError::try_from_code(code), serde_json::from_slice(chart)) {
             (None, Ok(chart)) => return Ok(chart),
             (None, Err(error)) => format!("its answer to the doctor does not decode: {error}"),
+            (Some(ResponseError::ClusterAuthorizationFailed), _) => {
+                return Err(lacking("Describe and DescribeConfigs on the cluster"));
+            }
+            (Some(ResponseError::GroupAuthorizationFailed), _) => return Err(lacking("Describe on the group")),
             (Some(error), _) => format!("it refused the doctor with {error}"),
         },
     };

@@ -136,7 +136,8 @@ pub fn never_arriving(case: Case<'_>, chart: &Chart) -> Option<Finding> {
     Some(Finding::new(Id::UnreachableAdvertisedListener, Severity::Critical, Some(node), &evidence, advice))
 }
 
-pub fn unreached(case: Case<'_>, Unreached { node, address, cause, is_silent, found_at }: &Unreached) -> Finding {
+pub fn unreached(case: Case<'_>, unreached: &Unreached) -> Finding {
+    let Unreached { node, address, cause, is_silent, is_refusal, found_at } = unreached;
     let mut evidence = format!("It advertises {address}, where the doctor did not find it: {cause}.");
     let chart = case.chart(*node);
     let advice = match found_at {
@@ -147,6 +148,10 @@ pub fn unreached(case: Case<'_>, Unreached { node, address, cause, is_silent, fo
             }
             readvertise("Advertise an address that clients can reach, and restart the node.", chart, address, found_at)
         }
+        None if *is_refusal => Advice::new(
+            "Give that node a certificate for this address, and the users and rights of the others. Then ask again.",
+            case.command("ringway doctor"),
+        ),
         None if *is_silent => Advice::new(
             "The node is stalled, or another program has that address. See what listens there.",
             format!("ss -ltnp sport = :{}", shell_word(address.rsplit(':').next().unwrap_or_default())),

@@ -28,10 +28,9 @@ pub fn evictions(case: Case<'_>, chart: &Chart) -> Vec<Finding> {
         let mut evidence =
             format!("Group {group:?} lost member {member:?} (client {client_id:?} at {host}) at {when}: {what}");
         if earlier > 0 {
-            let (bootstrap, group) = (shell_word(case.bootstrap), shell_word(group));
+            let (doctor, group) = (case.command("ringway doctor"), shell_word(group));
             evidence += &format!(
-                " It lost {} in the same way before; `ringway doctor --bootstrap-server {bootstrap} --group {group}` \
-                 has its history.",
+                " It lost {} in the same way before; `{doctor} --group {group}` has its history.",
                 count(earlier, "member")
             );
         }

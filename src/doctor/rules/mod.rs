@@ -24,6 +24,8 @@ const ALIKE_MAX: usize = 10;
 pub struct Case<'a> {
     /// The address to put in commands.
     pub bootstrap: &'a str,
+    /// The client's settings to name in them, if the listener needs any.
+    pub command_config: Option<&'a str>,
     /// At most one for each node.
     pub charts: &'a [Chart],
     pub unreached: &'a [Unreached],
@@ -37,6 +39,8 @@ pub struct Unreached {
     pub cause: String,
     /// Whether something accepted the connection, and then gave no answer.
     pub is_silent: bool,
+    /// Whether it failed TLS, the login or the authorization.
+    pub is_refusal: bool,
     /// Where it did answer.
     pub found_at: Option<String>,
 }
@@ -78,7 +82,13 @@ impl<'a> Case<'a> {
 
     /// The start of a command for one of Apache's tools.
     fn tool(self, name: &str) -> String {
-        format!("{name}.sh --bootstrap-server {}", shell_word(self.bootstrap))
+        self.command(&format!("{name}.sh"))
+    }
+
+    /// `program`, with the options that lead it to the cluster.
+    fn command(self, program: &str) -> String {
+        let settings = self.command_config.map(|path| format!(" --command-config {}", shell_word(path)));
+        format!("{program} --bootstrap-server {}{}", shell_word(self.bootstrap), settings.unwrap_or_default())
     }
 
     /// A command that makes the same `change` to the settings of each topic.

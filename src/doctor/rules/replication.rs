@@ -7,7 +7,7 @@ use super::{Case, cpu, disk};
 use crate::doctor::chart::{Chart, Gap};
 use crate::doctor::finding::{Advice, Finding, Id, Severity};
 use crate::doctor::observer::Link;
-use crate::doctor::words::{count, list, percent, shell_word, size, time};
+use crate::doctor::words::{count, list, percent, size, time};
 use crate::metrics::figures::FetcherFigures;
 
 /// The network is the limit if a leader is sending for this share of the time, and each reply takes this many round
@@ -204,7 +204,7 @@ fn small_fetches(gap: &Gap, follower: &Chart) -> Option<Cause> {
 }
 
 fn unknown(case: Case<'_>, gap: &Gap) -> Cause {
-    let again = format!("ringway doctor --bootstrap-server {}", shell_word(case.bootstrap));
+    let again = case.command("ringway doctor");
     match case.chart(gap.node) {
         Some(chart) => (
             format!("It has run for {}, and nothing is seen to hold it back.", time(chart.figures.uptime_ms as f64)),

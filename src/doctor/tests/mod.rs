@@ -68,7 +68,7 @@ fn saturate_disk(chart: &mut Chart) {
 }
 
 fn findings(charts: &[Chart]) -> Vec<Finding> {
-    diagnose(Case { bootstrap: "node:9092", charts, unreached: &[] })
+    diagnose(Case { bootstrap: "node:9092", command_config: None, charts, unreached: &[] })
 }
 
 #[track_caller]

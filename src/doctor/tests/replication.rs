@@ -51,8 +51,8 @@ fn the_first_cause_that_holds_is_given() {
 #[test]
 fn a_stalled_follower_is_not_blamed_on_its_advertised_address() {
     let (node, address, cause) = (NodeId(2), "two:9092".into(), "it did not answer".into());
-    let unreached = [Unreached { node, address, cause, is_silent: true, found_at: None }];
+    let unreached = [Unreached { node, address, cause, is_silent: true, is_refusal: false, found_at: None }];
     let charts = [Chart { gaps: vec![Gap { node, partitions: 1, ..Gap::default() }], ..healthy(1) }];
-    let found = diagnose(Case { bootstrap: "one:9092", charts: &charts, unreached: &unreached });
+    let found = diagnose(Case { bootstrap: "one:9092", command_config: None, charts: &charts, unreached: &unreached });
     assert_eq!(found.iter().map(|finding| finding.id).collect::<Vec<_>>(), [Id::UnderReplicated]);
 }
