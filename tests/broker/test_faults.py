@@ -143,38 +143,42 @@ def has_ended(trio, transactional_id):
     return found and found.transaction_state in ("Empty", "CompleteCommit", "CompleteAbort")
 
 
+def assert_transactions_survive(trio, disturb):
+    source, sink, echo = create_topic(trio), create_topic(trio), Echo(trio)
+    copiers = [
+        LibraryCopier(trio, source, sink, "library"),
+        WireCopier(trio, source, sink, "older", 1, echo),
+        WireCopier(trio, source, sink, "newer", 2, echo),
+    ]
+    reader = Reader(trio, sink)
+    with reading(reader):
+        with working(Writer(trio, source, "input", pause_s=0.02), *copiers, echo):
+            disturb()
+        # What the loops left open must time out, and nothing else may hold a reader back.
+        positions = [committed_position(trio, copier.tag, source) for copier in copiers]
+        eventually(lambda: all(has_ended(trio, copier.tag) for copier in copiers))
+        eventually(lambda: is_stable(trio, sink))
+        reader.read_to(end_offsets(trio, sink))
+    # One that starts now depends on the stored index of aborted transactions.
+    with reading(Reader(trio, sink)) as latecomer:
+        latecomer.read_to(end_offsets(trio, sink))
+
+    findings = audit_replicas(trio, sink)
+    for early, late in zip(reader.seen, latecomer.seen, strict=True):
+        findings += audit_same("the two readers", [early, late])
+    for copier, position in zip(copiers, positions, strict=True):
+        copies = [
+            [(int(number), int(offset)) for _, tag, number, offset in seen if tag == copier.tag]
+            for seen in reader.seen
+        ]
+        found = audit_transactions(copies, copier.outcomes, position)
+        findings += [f"{copier.tag}: {finding}" for finding in found]
+    assert findings == []
+
+
 def test_transactions_are_exact_in_both_protocols():
     with three_nodes(SETTINGS) as trio:
-        source, sink, echo = create_topic(trio), create_topic(trio), Echo(trio)
-        copiers = [
-            LibraryCopier(trio, source, sink, "library"),
-            WireCopier(trio, source, sink, "older", 1, echo),
-            WireCopier(trio, source, sink, "newer", 2, echo),
-        ]
-        reader = Reader(trio, sink)
-        with reading(reader):
-            with working(Writer(trio, source, "input", pause_s=0.02), *copiers, echo):
-                Schedule(trio).run()
-            # What the loops left open must time out, and nothing else may hold a reader back.
-            positions = [committed_position(trio, copier.tag, source) for copier in copiers]
-            eventually(lambda: all(has_ended(trio, copier.tag) for copier in copiers))
-            eventually(lambda: is_stable(trio, sink))
-            reader.read_to(end_offsets(trio, sink))
-        # One that starts now depends on the stored index of aborted transactions.
-        with reading(Reader(trio, sink)) as latecomer:
-            latecomer.read_to(end_offsets(trio, sink))
-
-        findings = audit_replicas(trio, sink)
-        for early, late in zip(reader.seen, latecomer.seen, strict=True):
-            findings += audit_same("the two readers", [early, late])
-        for copier, position in zip(copiers, positions, strict=True):
-            copies = [
-                [(int(number), int(offset)) for _, tag, number, offset in seen if tag == copier.tag]
-                for seen in reader.seen
-            ]
-            found = audit_transactions(copies, copier.outcomes, position)
-            findings += [f"{copier.tag}: {finding}" for finding in found]
-        assert findings == []
+        assert_transactions_survive(trio, Schedule(trio).run)
 
 
 def is_stable(trio, topic):
