@@ -16,6 +16,8 @@ use std::io;
 pub use connection::Connection;
 pub use reader::Reader;
 
+use crate::transport::Failure;
+
 /// The start of the client id by which a broker knows a peer. The peer's node id follows.
 pub const CLIENT_ID_PREFIX: &str = "ringway-peer-";
 
@@ -44,4 +46,14 @@ pub enum PeerError {
     HungUp,
     #[error("it refused the request: {0}")]
     Refused(kafka_protocol::ResponseError),
+}
+
+impl PeerError {
+    /// Whether it comes from TLS, the login or the authorizer, so that only a change of settings or rights ends it.
+    pub fn needs_an_operator(&self) -> bool {
+        match self {
+            Self::Io(error) => Failure::of(error).is_some(),
+            other => matches!(other, Self::Login(_) | Self::Denied | Self::HungUp),
+        }
+    }
 }

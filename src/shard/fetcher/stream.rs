@@ -32,6 +32,8 @@ use crate::types::{NodeId, PartitionId};
 const ASKS_MAX: usize = 4096;
 /// How long a fetch is put off for the writes of the last reply, whose positions it should carry.
 const WRITES_WAIT_MAX: Duration = Duration::from_millis(20);
+/// How often a refusal is logged again. It may follow another failure, and does not pass by itself.
+const REMINDER_INTERVAL_MS: u64 = 10_000;
 
 pub struct Stream {
     shard: &'static Shard,
@@ -135,11 +137,16 @@ impl Stream {
     }
 
     async fn run(&self) {
-        let mut backoff = Backoff::default();
+        let (mut backoff, mut quiet_until_ms) = (Backoff::default(), 0);
         loop {
             let Err(error) = self.converse(&mut backoff).await;
             self.is_failing.set(true);
-            if backoff.is_fresh() {
+            let now_ms = runtime::now().monotonic_ms;
+            let is_reminder = error.needs_an_operator() && now_ms >= quiet_until_ms;
+            if is_reminder {
+                quiet_until_ms = now_ms + REMINDER_INTERVAL_MS;
+            }
+            if backoff.is_fresh() || is_reminder {
                 let complaint = format_args!("cannot fetch from broker {}, and will keep trying: {error}", self.leader);
                 self.shard.fetchers.complain(complaint);
             }
