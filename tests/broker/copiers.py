@@ -99,8 +99,8 @@ class LibraryCopier(Worker):
 class Echo(WireWorker):
     """A network that delivers requests late and more than once, on connections of its own."""
 
-    def __init__(self, trio):
-        super().__init__(trio, patience_s=0.1)
+    def __init__(self, trio, patience_s):
+        super().__init__(trio, patience_s)
         self.random, self.requests = random.Random(SEED), deque(maxlen=60)
 
     def step(self):

@@ -143,8 +143,8 @@ def has_ended(trio, transactional_id):
     return found and found.transaction_state in ("Empty", "CompleteCommit", "CompleteAbort")
 
 
-def assert_transactions_survive(trio, disturb):
-    source, sink, echo = create_topic(trio), create_topic(trio), Echo(trio)
+def assert_transactions_survive(trio, disturb, echo_patience_s=0.1):
+    source, sink, echo = create_topic(trio), create_topic(trio), Echo(trio, echo_patience_s)
     copiers = [
         LibraryCopier(trio, source, sink, "library"),
         WireCopier(trio, source, sink, "older", 1, echo),

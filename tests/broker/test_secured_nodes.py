@@ -69,7 +69,8 @@ def test_nothing_acknowledged_is_lost_with_sasl_ssl_on_every_listener(certificat
     with secured(certificates, settings=SETTINGS) as trio:
         monkeypatch.setattr(workloads, "Client", trio.cluster.connect)
         assert_survives(trio, kill_the_quorums_leader)
-        assert_transactions_survive(trio, kill_the_quorums_leader)
+        # An echo that hung up at once would keep a slow machine busy with handshakes.
+        assert_transactions_survive(trio, kill_the_quorums_leader, echo_patience_s=5)
 
 
 def term(trio):
