@@ -66,7 +66,11 @@ pub async fn handle(context: &Context, request: AlterUserScramCredentialsRequest
     let mut response = AlterUserScramCredentialsResponse::default();
     for (name, result) in admin::submit_each(context, NO_TIMEOUT, edits, Command::AlterScram, unpack).await {
         if result.is_ok() {
-            tracing::info!("{} changed the SCRAM credentials of {}", harmless(context.principal.name()), harmless(name));
+            tracing::info!(
+                "{} changed the SCRAM credentials of {}",
+                harmless(context.principal.name()),
+                harmless(name)
+            );
         }
         let (error_code, error_message) = admin::error_fields(&result);
         let answer = AlterUserScramCredentialsResult::default().with_user(name.clone());

@@ -13,8 +13,12 @@ use crate::shard::Shard;
 pub const VERSIONS: RangeInclusive<i16> = 0..=4;
 const NAMES_SOFTWARE_SINCE: i16 = 3;
 /// Apache's features, each at the level whose behaviour Ringway has. None can be changed. Level 27 is 4.1-IV1.
-pub const FEATURES: [(&str, i16); 4] =
-    [("eligible.leader.replicas.version", 1), ("group.version", 1), ("metadata.version", 27), ("transaction.version", 2)];
+pub const FEATURES: [(&str, i16); 4] = [
+    ("eligible.leader.replicas.version", 1),
+    ("group.version", 1),
+    ("metadata.version", 27),
+    ("transaction.version", 2),
+];
 
 pub async fn handle(context: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
     answer(context.shard, context.version, &request)

@@ -44,7 +44,8 @@ pub async fn handle(
 
 fn describe(users: &ScramUsers, name: &str, is_repeated: bool) -> Result<Vec<CredentialInfo>, ApiError> {
     if is_repeated {
-        let message = format!("Cannot describe SCRAM credentials for the same user twice in a single request: {name:.100}");
+        let message =
+            format!("Cannot describe SCRAM credentials for the same user twice in a single request: {name:.100}");
         return Err(ApiError::new(ResponseError::DuplicateResource, message));
     }
     let Some(credentials) = users.of(name) else {

@@ -2,19 +2,72 @@
 
 mod access;
 mod acls;
+mod add_offsets_to_txn;
+mod add_partitions_to_txn;
 mod admin;
 mod alter;
+mod alter_client_quotas;
+mod alter_configs;
+mod alter_partition_reassignments;
+mod alter_replica_log_dirs;
+mod alter_user_scram_credentials;
+mod api_versions;
+mod consumer_group_describe;
+mod consumer_group_heartbeat;
 mod context;
 mod coordinators;
+mod create_acls;
+mod create_partitions;
+mod create_topics;
+mod delete_acls;
+mod delete_groups;
+mod delete_records;
+mod delete_topics;
+mod describe_acls;
+mod describe_client_quotas;
+mod describe_cluster;
+mod describe_configs;
+mod describe_groups;
+mod describe_log_dirs;
+mod describe_producers;
+mod describe_quorum;
+mod describe_topic_partitions;
+mod describe_transactions;
+mod describe_user_scram_credentials;
+mod elect_leaders;
+mod end_txn;
 mod error_codes;
 mod examine;
 mod fetch;
+mod find_coordinator;
+mod heartbeat;
 mod hints;
+mod incremental_alter_configs;
+mod init_producer_id;
+mod join_group;
+mod leave_group;
+mod list_config_resources;
+mod list_groups;
+mod list_offsets;
+mod list_partition_reassignments;
+mod list_transactions;
 mod loggers;
+mod metadata;
+mod offset_commit;
+mod offset_delete;
+mod offset_fetch;
+mod offset_for_leader_epoch;
 mod output;
 pub mod produce;
 mod rights;
+mod sasl_authenticate;
+mod sasl_handshake;
+mod sync_group;
 mod transactions;
+mod txn_offset_commit;
+mod unregister_broker;
+mod update_features;
+mod write_txn_markers;
 
 use std::cell::Cell;
 use std::ops::RangeInclusive;
@@ -71,11 +124,9 @@ macro_rules! throttle_of {
     };
 }
 
-/// Declares the modules of the plain requests, the table of all that are served, and the dispatch.
+/// Declares the table of all requests that are served, and the dispatch of the plain ones.
 macro_rules! requests {
     ($($module:ident: $request:ident,)*) => {
-        $(mod $module;)*
-
         const SERVED: &[(i16, RangeInclusive<i16>)] = &[
             (ProduceRequest::KEY, produce::VERSIONS),
             (FetchRequest::KEY, fetch::VERSIONS),
