@@ -33,10 +33,7 @@ pub struct Allowance {
 impl Allowance {
     pub fn new(ledger: &Ledger, quotas: &Quotas, principal: &Principal, client_id: &str, now_ms: u64) -> Self {
         let with_meter = |Limit { value, is_per_user, is_per_client }| {
-            (
-                value,
-                ledger.meter_of((is_per_user.then_some(principal.name()), is_per_client.then_some(client_id)), now_ms),
-            )
+            (value, ledger.meter_of(principal.name(), is_per_user, is_per_client.then_some(client_id), now_ms))
         };
         Self {
             quotas: quotas.clone(),

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use super::rate::{Bucket, Rate, Windows};
 use crate::config::Settings;
 
-/// The most clients that are measured apart. Any further ones share a meter, so that none goes unmeasured.
+/// The most clients that are measured apart. A user's further ones share a meter, so that none goes unmeasured.
 const CLIENTS_MAX: usize = 20_000;
-/// The room that is kept beyond that, for quotas that name no client id.
+/// The room that is kept beyond that, for those meters and for quotas that name no client id.
 const USERS_MAX: usize = 20_000;
 /// The least time between two searches of a full ledger for idle meters.
 const SWEEP_INTERVAL_MS: u64 = 1000;
@@ -46,16 +46,24 @@ impl Ledger {
     }
 
     /// The meter of a user, of a client id, or of the two together.
-    pub(super) fn meter_of(&self, (user, client_id): (Option<&str>, Option<&str>), now_ms: u64) -> Arc<Mutex<Meter>> {
-        let key = self.hasher.hash_one((user, client_id));
+    pub(super) fn meter_of(
+        &self,
+        user: &str,
+        is_per_user: bool,
+        client_id: Option<&str>,
+        now_ms: u64,
+    ) -> Arc<Mutex<Meter>> {
+        let mut key = self.hasher.hash_one((is_per_user.then_some(user), client_id));
         let Clients { meters, next_sweep_ms } = &mut *self.clients.lock().expect("a panic aborts");
         if meters.len() >= CLIENTS_MAX && now_ms >= *next_sweep_ms {
             *next_sweep_ms = now_ms + SWEEP_INTERVAL_MS;
             meters.retain(|_, meter| Arc::strong_count(meter) > 1 || !self.is_idle(meter, now_ms));
         }
-        // Anyone can make up client ids, and must not thereby push other users onto the shared meter.
-        let meters_max = if client_id.is_some() { CLIENTS_MAX } else { CLIENTS_MAX + USERS_MAX };
-        if meters.len() >= meters_max && !meters.contains_key(&key) {
+        // Anyone can make up client ids, and must not thereby get to spend the quotas of other users.
+        if client_id.is_some() && meters.len() >= CLIENTS_MAX && !meters.contains_key(&key) {
+            key = self.hasher.hash_one(user);
+        }
+        if meters.len() >= CLIENTS_MAX + USERS_MAX && !meters.contains_key(&key) {
             return self.overflow.clone();
         }
         meters.entry(key).or_default().clone()
@@ -73,19 +81,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_full_ledger_shares_one_meter_until_some_are_idle() {
+    fn a_full_ledger_gives_each_user_one_meter_until_some_are_idle() {
         let ledger = Ledger::new(&Settings::default());
+        let meter = |user, client_id: &str, now_ms| ledger.meter_of(user, false, Some(client_id), now_ms);
         for client in 0..CLIENTS_MAX {
-            ledger.meter_of((None, Some(&client.to_string())), 0).lock().unwrap().rates[0].record(
-                1.0,
-                0,
-                ledger.windows,
-            );
+            meter("bob", &client.to_string(), 0).lock().unwrap().rates[0].record(1.0, 0, ledger.windows);
         }
-        let held = ledger.meter_of((None, Some("7")), 0);
-        assert!(Arc::ptr_eq(&ledger.meter_of((None, Some("late")), 5000), &ledger.overflow));
-        assert!(!Arc::ptr_eq(&ledger.meter_of((Some("alice"), None), 5000), &ledger.overflow));
-        assert!(!Arc::ptr_eq(&ledger.meter_of((None, Some("late")), 20_000), &ledger.overflow));
-        assert!(Arc::ptr_eq(&ledger.meter_of((None, Some("7")), 20_000), &held));
+        let (held, late) = (meter("bob", "7", 0), meter("bob", "late", 5000));
+        assert!(Arc::ptr_eq(&meter("bob", "later", 5000), &late));
+        assert!(!Arc::ptr_eq(&meter("alice", "late", 5000), &late));
+        assert!(!Arc::ptr_eq(&ledger.meter_of("bob", true, None, 5000), &late));
+        assert!(!Arc::ptr_eq(&meter("bob", "late", 20_000), &late));
+        assert!(Arc::ptr_eq(&meter("alice", "7", 20_000), &held));
+    }
+
+    #[test]
+    fn users_beyond_the_limit_share_one_meter() {
+        let ledger = Ledger::new(&Settings::default());
+        let meter = |user: usize| ledger.meter_of(&user.to_string(), true, None, 0);
+        let held: Vec<_> = (0..CLIENTS_MAX + USERS_MAX).map(meter).collect();
+        assert!(Arc::ptr_eq(&meter(held.len()), &ledger.overflow));
+        assert!(Arc::ptr_eq(&meter(7), &held[7]));
     }
 }
