@@ -11,9 +11,10 @@ use kafka_protocol::ResponseError;
 use rustc_hash::FxBuildHasher;
 use uuid::Uuid;
 
-use crate::config::AuthorizerConfig;
+use crate::config::{AuthorizerConfig, Listener};
 use crate::doctor::Denial;
 use crate::metadata::TOPIC_NAME_MAX_BYTES;
+use crate::peer::CLIENT_ID_PREFIX;
 use crate::runtime::{self, LogThrottle};
 use crate::security::{Acls, Operation, Operations, Principal, Resource, ResourceKind, Subject};
 use crate::shard::{Placed, Shard, View};
@@ -92,6 +93,13 @@ impl<'a> Access<'a> {
         };
         self.authorize(operation, Resource::Topic(name))?;
         placed
+    }
+
+    /// Whether the client is another broker. Anyone can choose a client id, so that alone proves nothing.
+    pub fn is_peer(self, listener: &Listener, client_id: &str) -> bool {
+        client_id.starts_with(CLIENT_ID_PREFIX)
+            && listener.name == self.shard.node.config.replication.listener
+            && self.may(Operation::ClusterAction, Resource::Cluster)
     }
 
     /// Whether there could be a topic that the client may write to.

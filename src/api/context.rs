@@ -12,7 +12,6 @@ use super::{Access, Request, rights};
 use crate::config::{BrokerConfig, Listener};
 use crate::controller::{Command, Outcome};
 use crate::metadata::Image;
-use crate::peer::CLIENT_ID_PREFIX;
 use crate::protocol::ApiError;
 use crate::quorum;
 use crate::quota::Allowance;
@@ -47,9 +46,7 @@ impl Context {
         principal: &Principal,
     ) -> Self {
         let client_id = request.head.client_id.clone().unwrap_or_default();
-        let is_peer = client_id.starts_with(CLIENT_ID_PREFIX)
-            && listener.name == shard.node.config.replication.listener
-            && Access::new(shard, principal, peer.ip()).may(Operation::ClusterAction, Resource::Cluster);
+        let is_peer = Access::new(shard, principal, peer.ip()).is_peer(listener, &client_id);
         let (allowance, delay_ms) = Default::default();
         let principal = principal.clone();
         Self {

@@ -33,7 +33,10 @@ pub async fn handle(context: &Context, request: DeleteRecordsRequest) -> DeleteR
         Ok((owner, partition.delete_records(offset)?))
     });
     let moves = moves.await;
-    context.shard.checkpoint().await;
+    // A client that was refused must not cost a sync.
+    if moves.iter().any(Result::is_ok) {
+        context.shard.checkpoint().await;
+    }
 
     let waits = moves.into_iter().map(|moved| moved.map(|(owner, needed)| (owner, (needed, deadline_ms))));
     let starts = context.shard.ask_owners(waits, |partition, (needed, deadline_ms)| async move {

@@ -20,9 +20,8 @@ use crate::doctor::Client;
 use crate::group::OFFSETS_TOPIC;
 use crate::metadata::{Broker, Endpoint, Image, Partition, Topic, check_topic_name, is_internal_topic};
 use crate::runtime::{self, LogThrottle};
-use crate::transaction::STATE_TOPIC;
-
 use crate::security::{Operation, Resource};
+use crate::transaction::STATE_TOPIC;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=13;
 
@@ -50,16 +49,16 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
     let names: IndexSet<&TopicName> = asked.iter().flatten().filter_map(|topic| topic.name.as_ref()).collect();
     let may_create = request.allow_auto_topic_creation && context.config().auto_create_topics_enable;
     let mut names = Vec::from_iter(names.into_iter().filter(|_| is_by_name).map(|name| (name, Ok(()))));
+    // Noted along with the rights, so that a topic that is deleted meanwhile does not come back without Create.
+    let mut wanted = Vec::new();
     for (step, (name, authorized)) in names.iter_mut().enumerate() {
-        *authorized = authorize(context, name, may_create);
+        let is_wanted = may_create && context.shard.view().image.topic(name).is_none();
+        *authorized = authorize(context, name, is_wanted);
+        wanted.extend((is_wanted && authorized.is_ok()).then_some(name.as_str()));
         runtime::yield_at_step(step).await;
     }
-    if may_create {
-        create_missing(
-            context,
-            names.iter().filter(|(_, authorized)| authorized.is_ok()).map(|(name, _)| name.as_str()),
-        )
-        .await;
+    if !wanted.is_empty() {
+        create_missing(context, wanted).await;
     }
 
     let names_topics = !names.is_empty();
@@ -103,9 +102,9 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
         ))
 }
 
-fn authorize(context: &Context, name: &str, may_create: bool) -> Result<(), ResponseError> {
+fn authorize(context: &Context, name: &str, is_to_be_created: bool) -> Result<(), ResponseError> {
     context.authorize(Operation::Describe, Resource::Topic(name))?;
-    if may_create && context.shard.view().image.topic(name).is_none() {
+    if is_to_be_created {
         admin::authorize_topic_or_cluster(context, Operation::Create, name)?;
     }
     Ok(())
@@ -134,7 +133,7 @@ pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterat
         OFFSETS_TOPIC => Some(coordinators::offsets_topic(&context.config().groups)),
         STATE_TOPIC => Some(super::transactions::state_topic(&context.config().transactions)),
         _ if is_internal_topic(name) || check_topic_name(name).is_err() => None,
-        _ => Some(NewTopic { name: name.to_owned(), ..NewTopic::default() }),
+        _ => charge(context).then(|| NewTopic { name: name.to_owned(), ..NewTopic::default() }),
     };
     // The rest are created when the client asks again.
     let topics_max = REQUEST_PARTITIONS_MAX / context.config().num_partitions.max(1).unsigned_abs() as usize;
@@ -154,6 +153,15 @@ pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterat
             }
         }
     }
+}
+
+/// Counts one topic against `controller_mutation_rate`. A client in debt gets none, but its answer is not delayed.
+fn charge(context: &Context) -> bool {
+    let partitions = context.config().num_partitions.unsigned_abs() as usize;
+    context
+        .allowance
+        .as_ref()
+        .is_none_or(|it| it.spend_mutations(partitions, true, runtime::now().monotonic_ms).is_ok())
 }
 
 fn describe_by_name(

@@ -151,7 +151,7 @@ impl Connection {
         }
         let allowance = throttle::allowance_of(self.shard, &self.activity, &self.principal, client_id);
         let read_at_us = self.activity.read_at_us.get();
-        self.vitals.on_request(self.shard, &self.socket, &head, self.activity.last_ms.get());
+        self.vitals.on_request(self.shard, &self.socket, &self.principal, &head, self.activity.last_ms.get());
         if api::is_produce(&head) {
             self.activity.is_peer.set(false);
             let principal = self.principal.clone();
@@ -278,7 +278,7 @@ impl Wire for Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         self.shard.observer().on_hang_up(self.peer, runtime::now().wall_ms);
-        self.vitals.report(self.shard, &self.socket, runtime::now().monotonic_ms);
+        self.vitals.report(self.shard, &self.socket, &self.principal, runtime::now().monotonic_ms);
         self.abandon_produces();
     }
 }

@@ -8,11 +8,13 @@ use std::net::{IpAddr, SocketAddr};
 use kafka_protocol::messages::ApiKey;
 use socket2::SockRef;
 
+use crate::api::Access;
 use crate::config::Listener;
 use crate::doctor::{Batches, Client, Link, Spell};
 use crate::peer::CLIENT_ID_PREFIX;
 use crate::protocol::{EXAMINE_KEY, RequestHead};
 use crate::runtime::{self, TcpFigures};
+use crate::security::Principal;
 use crate::shard::Shard;
 use crate::transport::Stream;
 use crate::types::NodeId;
@@ -33,6 +35,7 @@ const BOOTSTRAP_KEYS: [i16; 7] = [
 pub struct Vitals {
     client: Client,
     port: u16,
+    listener: &'static Listener,
     has_arrived: bool,
     /// Whether it has produced or fetched, without which its socket is not worth a system call.
     moves_records: bool,
@@ -45,11 +48,12 @@ pub struct Vitals {
 }
 
 impl Vitals {
-    pub fn new(stream: &Stream, peer: SocketAddr, listener: &Listener) -> Self {
+    pub fn new(stream: &Stream, peer: SocketAddr, listener: &'static Listener) -> Self {
         let local = SockRef::from(stream.socket()).local_addr().ok().and_then(|address| address.as_socket());
         Self {
             client: Client::new("", peer.ip()),
             port: peer.port(),
+            listener,
             has_arrived: local.is_some_and(|local| is_advertised(local, listener)),
             moves_records: false,
             since_ms: runtime::now().monotonic_ms,
@@ -61,7 +65,14 @@ impl Vitals {
     }
 
     #[inline]
-    pub fn on_request(&mut self, shard: &Shard, stream: &Stream, head: &RequestHead, now_ms: u64) {
+    pub fn on_request(
+        &mut self,
+        shard: &Shard,
+        stream: &Stream,
+        principal: &Principal,
+        head: &RequestHead,
+        now_ms: u64,
+    ) {
         self.requests += 1;
         self.moves_records |= head.api_key == ApiKey::Produce as i16 || head.api_key == ApiKey::Fetch as i16;
         if !self.has_arrived && !BOOTSTRAP_KEYS.contains(&head.api_key) {
@@ -72,19 +83,20 @@ impl Vitals {
             if self.client.id != id {
                 self.client = Client::new(id, self.client.address);
             }
-            self.report(shard, stream, now_ms);
+            self.report(shard, stream, principal, now_ms);
         }
     }
 
     #[cold]
-    pub fn report(&mut self, shard: &Shard, stream: &Stream, now_ms: u64) {
+    pub fn report(&mut self, shard: &Shard, stream: &Stream, principal: &Principal, now_ms: u64) {
         let (requests, batches) = (std::mem::take(&mut self.requests), std::mem::take(&mut self.batches));
         let elapsed_ms = now_ms.saturating_sub(self.since_ms);
         let link = self.moves_records.then(|| stream.socket().tcp_figures()).flatten().map(|now| {
             let before = std::mem::replace(&mut self.totals, now);
-            let follower = self.client.id.strip_prefix(CLIENT_ID_PREFIX).and_then(|id| id.parse().ok());
+            let is_peer = Access::new(shard, principal, self.client.address).is_peer(self.listener, &self.client.id);
+            let follower = self.client.id.strip_prefix(CLIENT_ID_PREFIX).filter(|_| is_peer);
             Link {
-                follower: follower.map(NodeId),
+                follower: follower.and_then(|id| id.parse().ok()).map(NodeId),
                 elapsed_ms,
                 requests,
                 tcp: now.combined(&before, u64::saturating_sub),

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from client import Topic, eventually
-from clinic import run_advice, sees, sees_go
+from clinic import command_of, run_advice, sees, sees_go
 from groups import Consumer, new_group, partitions_of
 from records import build_batch
-from rights import CASES, World, administer, guarded_cluster
+from rights import CASES, CLUSTER_ACTION, World, administer, guarded_cluster
 from security import (
+    ALTER,
     AUTHORIZER,
     CLUSTER,
     CLUSTER_DENIED,
@@ -91,6 +92,48 @@ def test_a_client_that_poses_as_a_peer_keeps_its_quotas_and_its_rights(start):
     assert broker.wait_for_line("ANONYMOUS lacks ClusterAction on the cluster")
 
 
+def test_only_a_client_with_cluster_action_is_charted_as_a_follower(start):
+    broker = start({**GUARDED, "allow.everyone.if.no.acl.found": "true", "ringway.shards": 1})
+    admin = broker.connect()
+    topic = admin.create_topic()
+    assert admin.produce(topic, build_batch([bytes(500_000)])).error_code == 0
+    for operation in (ALTER, DESCRIBE_CONFIGS):
+        add_acl(admin, "ANONYMOUS", operation, CLUSTER, World.cluster)
+    add_acl(admin, "ANONYMOUS", CLUSTER_ACTION, CLUSTER, World.cluster, host="127.0.0.3")
+    for node in (2, 3):
+        client = broker.connect_from(f"127.0.0.{node}")
+        client.client_id = f"ringway-peer-{node}"
+        assert client.fetch(topic).records and client.fetch(topic).records
+        client.close()
+
+    def followers():
+        send_examine(admin, 0, b"\xff\xff")
+        links = json.loads(admin.receive_frame()[10:])["clients"]["links"]
+        return {link["follower"] for _, link in links} - {None}
+
+    assert eventually(followers) == {3}
+
+
+def test_a_refused_deletion_of_records_writes_nothing(start):
+    no_upkeep = {"log.initial.task.delay.ms": 10**9}
+    broker = start({**GUARDED, **no_upkeep, "allow.everyone.if.no.acl.found": "true"})
+    client = broker.connect()
+    kept, other = client.create_topic(), client.create_topic()
+    assert client.produce(kept, build_batch([b"x"])).error_code == 0
+    add_acl(client, "ANONYMOUS", READ, TOPIC, kept.name)
+
+    def delete_records(topic):
+        topics = [{"name": topic.name, "partitions": [{"offset": 0}]}]
+        reply = client.call("DeleteRecords", 2, topics=topics, timeout_ms=30_000)
+        return reply.topics[0].partitions[0].error_code
+
+    before = (checkpoint := broker.data / "ringway.checkpoint").exists() and checkpoint.read_bytes()
+    assert delete_records(kept) == TOPIC_DENIED
+    assert (checkpoint.exists() and checkpoint.read_bytes()) == before
+    assert delete_records(other) == 0
+    assert checkpoint.read_bytes() != before
+
+
 def test_the_doctor_names_a_missing_right_and_its_advice_grants_it(secured, admin):
     topic, alice = admin.create_topic(), secured.log_in("alice")
     add_acl(
@@ -102,6 +145,25 @@ def test_the_doctor_names_a_missing_right_and_its_advice_grants_it(secured, admi
     run_advice(sees(secured.bootstrap, "access-denied", lack, "3 times", "127.0.0.1", "--remove"))
     sees_go(secured.bootstrap, "access-denied", lack)
     assert alice.produce(topic, build_batch([b"x"])).error_code == 0
+
+
+@pytest.mark.parametrize(("user", "name"), [("alice", "*"), ("bob", " *")])
+def test_the_doctor_offers_no_grant_on_every_name(secured, user, name):
+    assert secured.log_in(user).call("Heartbeat", 4, group_id=name).error_code == GROUP_DENIED
+    finding = sees(secured.bootstrap, "access-denied", f"{user} lacks Read on group", "*")
+    assert command_of(finding).endswith(f"--list --principal User:{user}")
+
+
+def test_topics_that_are_created_on_first_use_spend_the_mutation_quota(start):
+    client = start({"num.partitions": 2}).connect()
+    assert set_quota(client, {"user": None}, controller_mutation_rate=0.001) == 0
+
+    def first_use(name):
+        reply = client.call("Metadata", 12, topics=[{"name": name}], allow_auto_topic_creation=True)
+        return reply.topics[0].error_code, reply.throttle_time_ms
+
+    assert [first_use(name) for name in ("first", "second", "first")] == [(0, 0), (3, 0), (0, 0)]
+    assert client.call("FindCoordinator", 3, key="group").error_code == 0
 
 
 def test_the_log_names_refusals_harmlessly_and_not_too_often(start):

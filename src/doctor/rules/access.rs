@@ -32,7 +32,10 @@ fn finding(case: Case<'_>, alike: &[&Denied]) -> (u64, Finding) {
     let (principal, resource) = (shell_word(&format!("User:{}", denial.user)), resource(denial.kind, &denial.name));
     let grant = format!("{tool} --add --allow-principal {principal} --operation {} {resource}", denial.operation);
     let obstacles: BTreeSet<&Acl> = alike.iter().flat_map(|denied| &denied.obstacles).collect();
-    let advice = if obstacles.is_empty() {
+    let advice = if is_wildcard(&denial.user) || is_wildcard(&denial.name) {
+        let change = "In an ACL, * stands for every name, so do not grant it. See what the user has.";
+        Advice::new(change, format!("{tool} --list --principal {principal}"))
+    } else if obstacles.is_empty() {
         Advice::new("If that user should have the right, grant it.", grant)
     } else {
         evidence += " An ACL denies it, which beats any that allows it.";
@@ -41,6 +44,11 @@ fn finding(case: Case<'_>, alike: &[&Denied]) -> (u64, Finding) {
         Advice::new(change, commands.join(" && "))
     };
     (asks.count, Finding::new(Id::AccessDenied, Severity::Warning, None, &evidence, advice))
+}
+
+/// `kafka-acls` trims a name as Java does.
+fn is_wildcard(name: &str) -> bool {
+    name.trim_matches(|it| it <= ' ') == "*"
 }
 
 fn removal(tool: &str, acl: &Acl) -> String {
