@@ -5,6 +5,8 @@
 //! - a certificate that is itself in the trust store;
 //! - one of X.509 version 1, or one marked as an authority, whose issuers `legacy` follows;
 //! - a server's without DNS names, whose common name then counts.
+//!
+//! webpki lets anything in a trust store issue certificates. Java lets only an authority, and so does this.
 
 use std::sync::{Arc, LazyLock};
 
@@ -15,7 +17,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
-use x509_parser::prelude::X509Certificate;
+use x509_parser::prelude::{X509Certificate, X509Version};
 
 use super::certificate;
 use super::legacy::{self, Purpose};
@@ -31,6 +33,8 @@ static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
 #[derive(Clone, Debug)]
 pub struct Trust {
     certificates: Vec<CertificateDer<'static>>,
+    /// Those of `certificates` that may vouch for others.
+    authorities: Vec<CertificateDer<'static>>,
     roots: Arc<RootCertStore>,
     /// `None` when there are no roots, so that nobody is trusted.
     for_clients: Option<Arc<dyn ClientCertVerifier>>,
@@ -45,11 +49,12 @@ impl Trust {
     pub fn new(own: Option<Vec<CertificateDer<'static>>>, requires_client: bool, checks_host_name: bool) -> Self {
         let is_own = own.is_some();
         let certificates = own.unwrap_or_else(|| SYSTEM_ROOTS.clone());
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(certificates.iter().cloned());
-        let (hints, roots) = (if is_own { roots.subjects() } else { Vec::new() }, Arc::new(roots));
+        let authorities: Vec<_> = certificates.iter().filter(|it| may_issue(it)).cloned().collect();
+        let hints = if is_own { root_store(&certificates).subjects() } else { Vec::new() };
+        let roots = Arc::new(root_store(&authorities));
         let builder = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider().into());
-        Self { certificates, roots, for_clients: builder.build().ok(), hints, requires_client, checks_host_name }
+        let for_clients = builder.build().ok();
+        Self { certificates, authorities, roots, for_clients, hints, requires_client, checks_host_name }
     }
 
     pub fn for_any_host(&self) -> Self {
@@ -67,7 +72,7 @@ impl Trust {
             return Ok(legacy::check_dates(&parsed, now)?);
         }
         if legacy::is_legacy(&parsed) {
-            return Ok(legacy::verify(leaf, issuers, &self.certificates, purpose, now)?);
+            return Ok(legacy::verify(leaf, issuers, &self.authorities, purpose, now)?);
         }
         match (purpose, &self.for_clients) {
             (Purpose::Server, _) => {
@@ -96,6 +101,22 @@ impl Trust {
             _ => Err(error),
         })
     }
+}
+
+fn root_store(certificates: &[CertificateDer<'static>]) -> RootCertStore {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates.iter().cloned());
+    roots
+}
+
+/// A client whose own certificate is in the trust store must not be able to sign itself another name.
+/// Version 1 has no way to say that it is an authority.
+fn may_issue(encoded: &[u8]) -> bool {
+    certificate::parse(encoded).is_some_and(|it| {
+        let may_sign = it.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()));
+        let is_old_root = it.version() == X509Version::V1 && it.subject().as_raw() == it.issuer().as_raw();
+        is_old_root || it.is_ca() && may_sign
+    })
 }
 
 fn parse<'a>(encoded: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {

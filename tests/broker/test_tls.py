@@ -192,12 +192,21 @@ def test_the_certificates_that_java_admits_are_admitted_and_no_others(secured, a
     sign("last", "/CN=last", extensions=f"{ISSUER},pathlen:0")
     sign("beyond", "/CN=beyond", issuer="last", extensions=ISSUER)
     sign("narrow", "/CN=narrow", extensions=f"{ISSUER}\nnameConstraints=permitted;DNS:a.test")
+    sign("no-signer", "/CN=no-signer", None, extensions=f"{ISSUER}\nkeyUsage=digitalSignature")
+    sign("old-root", "/CN=old-root", issuer=None, extensions="")
     cases = {
         "chained": (True, {"issuer": "middle"}),
         "old": (True, {"extensions": ""}),
         "old-chained": (True, {"extensions": "", "issuer": "middle"}),
         "marked": (True, {"extensions": ISSUER}),
         "pinned": (True, {"extensions": ISSUER, "issuer": None}),
+        "pinned-leaf": (True, {"issuer": None}),
+        "by-pinned-leaf": (False, {"issuer": "pinned-leaf"}),
+        "old-by-pinned-leaf": (False, {"extensions": "", "issuer": "pinned-leaf"}),
+        "pinned-old": (True, {"extensions": ""}),
+        "by-pinned-old": (False, {"issuer": "pinned-old"}),
+        "by-no-signer": (False, {"issuer": "no-signer"}),
+        "by-old-root": (True, {"issuer": "old-root"}),
         "unpinned": (False, {"extensions": ISSUER, "issuer": None}),
         "old-forged": (False, {"extensions": "", "issuer": "lookalike"}),
         "old-by-leaf": (False, {"extensions": "", "issuer": "broker"}),
@@ -208,7 +217,8 @@ def test_the_certificates_that_java_admits_are_admitted_and_no_others(secured, a
     }
     for name, (_, options) in cases.items():
         sign(name, f"/CN={name}", **options)
-    trusted = authority.join("trusted.pem", "ca.crt", "pinned.crt")
+    roots = ["ca", "pinned", "pinned-leaf", "no-signer", "old-root", "pinned-old"]
+    trusted = authority.join("trusted.pem", *(f"{name}.crt" for name in roots))
     broker = secured({"ssl.client.auth": "requested"} | pem(trusted, "truststore"))
     for version in VERSIONS:
         outcomes = {
