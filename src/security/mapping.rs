@@ -64,11 +64,17 @@ impl Rule {
 
     fn apply(&self, subject: &str) -> Option<String> {
         let Self::Replace { whole, pattern, replacement, case } = self else { return Some(subject.to_owned()) };
-        let name = whole.is_match(subject).then(|| pattern.replace_all(subject, replacement))?;
+        let mut name = whole.is_match(subject).then(|| pattern.replace_all(subject, replacement).into_owned())?;
+        // Java also replaces an empty match right after the last one, and ACLs hold the names that Java made.
+        if pattern.find_iter(subject).last().is_some_and(|last| !last.is_empty() && last.end() == subject.len())
+            && let Some(empty) = pattern.captures_at(subject, subject.len())
+        {
+            empty.expand(replacement, &mut name);
+        }
         Some(match case {
             Some('L') => name.to_lowercase(),
             Some(_) => name.to_uppercase(),
-            None => name.into_owned(),
+            None => name,
         })
     }
 }
@@ -103,6 +109,8 @@ mod tests {
     #[test]
     fn a_replacement_is_read_as_java_reads_it() {
         assert_eq!(name(r"RULE:^CN=a\/(.*)$/$1\/$12\$$7/", "CN=a/b").unwrap(), "b/b2$$7");
+        assert_eq!(name("RULE:(.*)/$1@x/", "CN=a").unwrap(), "CN=a@x@x");
+        assert_eq!(name("RULE:^(.*)$/$1@x/", "CN=a").unwrap(), "CN=a@x");
     }
 
     #[test]
