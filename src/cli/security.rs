@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::source::read_file;
+use super::source::{environment, read_file};
 use crate::client::Security;
 use crate::config::{ClientConfig, Problem};
 
@@ -22,7 +22,7 @@ impl SecurityArgs {
 
 fn load(path: &Path) -> Result<Security, Problem> {
     let (name, bytes) = read_file(path).map_err(|problem| problem.hint("name a client's properties file"))?;
-    let config = ClientConfig::parse(&name, &bytes, &std::env::var("KAFKA_OPTS").unwrap_or_default())?;
+    let config = ClientConfig::parse(&name, &bytes, &environment())?;
     config.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     Security::load(config)
 }

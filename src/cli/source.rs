@@ -36,16 +36,12 @@ pub struct SourceArgs {
 impl SourceArgs {
     /// Reads the file and the environment, checks the settings that result, and opens their key stores.
     pub fn load(&self) -> Result<Loaded, Problems> {
-        let mut environment: Vec<_> = std::env::vars_os()
-            .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
-            .collect();
-        environment.sort();
         let initial_users =
             (!self.add_scram.is_empty()).then(|| format!("{INITIAL_USERS}={}", self.add_scram.join(",")));
         let loaded = Sources {
             profile: self.profile.clone(),
             file: self.config.as_deref().map(read_file).transpose()?,
-            environment,
+            environment: environment(),
             overrides: self.overrides.iter().cloned().chain(initial_users).collect(),
             host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         }
@@ -54,6 +50,15 @@ impl SourceArgs {
         oauth::check_files(&loaded.config)?;
         Ok(loaded)
     }
+}
+
+/// The variables of this process, by name.
+pub fn environment() -> Vec<(String, String)> {
+    let mut environment: Vec<_> = std::env::vars_os()
+        .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
+        .collect();
+    environment.sort();
+    environment
 }
 
 pub fn read_file(path: &Path) -> Result<(String, Vec<u8>), Problem> {

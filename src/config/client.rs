@@ -1,11 +1,11 @@
 //! A Java client's properties file, as `--command-config` names it. Only what secures a connection is read.
 
-use std::collections::BTreeMap;
+use indexmap::IndexMap;
 
 use super::load::Entry;
 use super::table::{self, Scope};
 use super::value::shortened;
-use super::{Problem, SaslLogin, SecurityProtocol, TlsConfig, file};
+use super::{Problem, Problems, SaslLogin, SecurityProtocol, TlsConfig, environment, file, providers};
 
 const PROTOCOL: &str = "security.protocol";
 const MECHANISM: &str = "sasl.mechanism";
@@ -19,9 +19,15 @@ pub struct ClientConfig {
 }
 
 impl ClientConfig {
-    /// `java_options` is `KAFKA_OPTS`, which may name a JAAS file.
-    pub fn parse(path: &str, bytes: &[u8], java_options: &str) -> Result<Self, Problem> {
-        let entries: BTreeMap<_, _> = file::entries(path, bytes)?.into_iter().map(|it| (it.key.clone(), it)).collect();
+    /// Of `variables`, `KAFKA_OPTS` may name a JAAS file, and a config provider may read any.
+    pub fn parse(path: &str, bytes: &[u8], variables: &[(String, String)]) -> Result<Self, Problem> {
+        let mut entries: IndexMap<_, _> =
+            file::entries(path, bytes)?.into_iter().map(|it| (it.key.clone(), it)).collect();
+        entries.sort_keys();
+        let mut problems = Problems::default();
+        providers::resolve(&mut entries, is_for_security, variables, &mut problems);
+        problems.errors.into_iter().next().map_or(Ok(()), Err)?;
+        let java_options = environment::java_options(variables);
         let mut protocol = SecurityProtocol::default();
         for entry in entries.values().filter(|entry| is_for_security(&entry.key)) {
             if let Some(key) = table::find(Scope::Broker, &entry.key) {
@@ -41,7 +47,7 @@ impl ClientConfig {
         Ok(Self {
             tls: protocol.has_tls().then(|| TlsConfig::for_client(lookup)).transpose().map_err(placed)?,
             login: protocol.has_sasl().then(login).transpose().map_err(placed)?,
-            warnings: entries.values().filter_map(|entry| warning(entry, protocol)).collect(),
+            warnings: entries.values().filter_map(|entry| warning(entry, protocol)).chain(problems.warnings).collect(),
         })
     }
 }
@@ -72,7 +78,7 @@ mod tests {
                          required username=\"alice\" password=\"hunter2\";\n";
 
     fn parse(text: &str) -> Result<ClientConfig, String> {
-        ClientConfig::parse("client.properties", text.as_bytes(), "").map_err(|problem| problem.to_string())
+        ClientConfig::parse("client.properties", text.as_bytes(), &[]).map_err(|problem| problem.to_string())
     }
 
     #[test]

@@ -114,7 +114,13 @@ impl BrokerConfig {
             } else if let Some(heir) = table::heir(name) {
                 names.extend(heir.inherits.iter().skip_while(|other| **other != name).skip(1));
             }
-            ConfigEntry::of_broker(name, settings.own(name).or_else(|| key?.default), synonyms(settings, &names))
+            let value = settings.own(name).or_else(|| key?.default);
+            let entry = ConfigEntry::of_broker(name, value, synonyms(settings, &names));
+            if settings.origin(name).is_provided() {
+                ConfigEntry { value: None, sensitive: true, ..entry }
+            } else {
+                entry
+            }
         };
         let keys = table::keys(Scope::Broker).iter().filter(|key| !key.internal || settings.is_set(key.name));
         let overrides = settings.names().filter(|name| table::find(Scope::Broker, name).is_none());
@@ -141,8 +147,15 @@ fn synonym(name: &str, value: &str, source: ConfigSource) -> Synonym {
 /// retention comes from `log.retention.hours` has no synonyms, and reports a default.
 fn synonyms(settings: &Settings, names: &[&str]) -> Vec<Synonym> {
     use ConfigSource::*;
-    let from =
-        |source| names.iter().filter_map(move |name| Some(synonym(name, settings.in_source(name, source)?, source)));
+    let one = move |name: &str, source| {
+        let found = synonym(name, settings.in_source(name, source)?, source);
+        Some(if source == StaticBroker && settings.is_provided(name) {
+            Synonym { value: None, ..found }
+        } else {
+            found
+        })
+    };
+    let from = |source| names.iter().filter_map(move |name| one(name, source));
     let all = [DynamicBroker, DynamicDefaultBroker, StaticBroker, Default].into_iter().flat_map(from);
     all.skip_while(|entry| entry.name != names[0]).collect()
 }

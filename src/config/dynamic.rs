@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use super::error::quote;
 use super::table::{self, Key, Scope};
 use super::value::{canonical, shortened};
-use super::{BrokerConfig, ConfigType, Origin, Problem, Problems, Settings};
+use super::{BrokerConfig, ConfigType, Origin, Problem, Problems, Settings, providers};
 
 /// Keys that are read only as a node starts. A change is stored, and waits for the next start.
 const AT_NEXT_START: [&str; 3] = ["num.io.threads", "num.network.threads", "num.recovery.threads.per.data.dir"];
 
-/// Apache can change these. Ringway binds its ports before it has the metadata that would hold the change.
-const BOUND_AT_START: [&str; 2] = ["listeners", "listener.security.protocol.map"];
+/// Apache can change these. Ringway needs them before it has the metadata that would hold the change.
+const BOUND_AT_START: [&str; 3] = ["config.providers", "listeners", "listener.security.protocol.map"];
 
 /// As on Apache, one change may at most halve or double these.
 const THREAD_COUNTS: [&str; 6] = [
@@ -114,6 +114,8 @@ pub fn check_dynamic_key(name: &str, value: &str, is_for_one_node: bool) -> Resu
         Err(format!("{name} can be changed only for one listener, as listener.name.<listener>.{name}."))
     } else if !is_for_one_node && is_for_listener && !CLUSTER_LISTENER_KEYS.contains(&key.name) {
         Err(format!("{name} can be changed only for one broker at a time."))
+    } else if providers::has_reference(value) {
+        Err(format!("{name} refers to a config provider, which only the settings that a node starts with can do."))
     } else if !is_for_listener && key.name == "max.connections" && value.trim().parse() == Ok(0) {
         Err(quote(name, value, "would also refuse the connection that could undo it"))
     } else {

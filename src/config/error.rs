@@ -4,6 +4,7 @@
 
 use std::fmt;
 
+use super::settings::HIDDEN;
 use super::value::shortened;
 
 /// A topic's setting that is refused. Apache's error code for it is INVALID_CONFIG.
@@ -30,9 +31,15 @@ pub enum Origin {
     CommandLine,
     /// Set while the node ran, for it or for the whole cluster.
     Dynamic,
+    /// Written there with a reference to a config provider, which makes the value a secret.
+    Provided(Box<Origin>),
 }
 
 impl Origin {
+    pub(super) fn is_provided(&self) -> bool {
+        matches!(self, Self::Provided(_))
+    }
+
     /// How `key` is set to `value` in this place.
     fn spell(&self, key: &str, value: &str) -> String {
         match self {
@@ -42,6 +49,7 @@ impl Origin {
             }
             Self::Environment(_) => format!("{}={value}", super::environment::variable_name(key)),
             Self::CommandLine => format!("--set {key}={value}"),
+            Self::Provided(place) => place.spell(key, value),
             _ => format!("{key}={value}"),
         }
     }
@@ -57,6 +65,7 @@ impl fmt::Display for Origin {
             Self::Environment(name) => formatter.write_str(name),
             Self::CommandLine => formatter.write_str("--set"),
             Self::Dynamic => formatter.write_str("dynamic"),
+            Self::Provided(place) => place.fmt(formatter),
         }
     }
 }
@@ -82,7 +91,7 @@ impl Problem {
 
     /// A problem with a value that is not a secret. `cause` is worded to follow `key = "value"`.
     pub(super) fn with_value(key: &str, value: &str, origin: &Origin, cause: &str) -> Self {
-        Self::new(key, origin, quote(key, value, cause))
+        Self::new(key, origin, quote(key, if origin.is_provided() { HIDDEN } else { value }, cause))
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
@@ -91,6 +100,10 @@ impl Problem {
 
     /// Offers a setting, in the syntax of the place that has the problem.
     pub(super) fn suggest(self, key: &str, value: &str) -> Self {
+        // What is offered for a value is often made from it.
+        if self.origin.is_provided() && key == self.key {
+            return self;
+        }
         let hint = self.origin.spell(key, value);
         self.hint(hint)
     }

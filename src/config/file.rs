@@ -3,6 +3,9 @@
 //! No error quotes a line of the file, which might hold a secret.
 
 use std::borrow::Cow;
+use std::fs;
+use std::io::Read;
+use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
 
@@ -12,12 +15,25 @@ use super::{Origin, Problem, properties};
 /// Keys whose value is a list of `name:value` pairs, which TOML may write as a table.
 const MAP_KEYS: [&str; 2] = ["listener.security.protocol.map", "max.connections.per.ip.overrides"];
 
+/// For a file that a setting refers to.
+const TEXT_MAX_BYTES: u64 = 8 << 20;
+
+/// The error follows the path in a sentence.
+pub(super) fn read_text(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let read = fs::File::open(path).and_then(|file| file.take(TEXT_MAX_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| format!("cannot be read: {error}"))? as u64 > TEXT_MAX_BYTES {
+        return Err(format!("is larger than {TEXT_MAX_BYTES} bytes"));
+    }
+    Ok(decode(&bytes).into_owned())
+}
+
 pub(super) fn is_toml(path: &str) -> bool {
     path.to_ascii_lowercase().ends_with(".toml")
 }
 
 /// A byte order mark names the encoding. Without one, what is not UTF-8 is Latin-1, as Java writes it.
-pub(super) fn decode(bytes: &[u8]) -> Cow<'_, str> {
+fn decode(bytes: &[u8]) -> Cow<'_, str> {
     match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => text,
         _ => encoding_rs::WINDOWS_1252.decode(bytes).0,

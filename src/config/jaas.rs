@@ -3,8 +3,6 @@
 //! No error quotes an option's name or value. After a stray quote, either may be part of a password.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::Read;
 use std::iter::Peekable;
 use std::str::Chars;
 
@@ -12,7 +10,6 @@ use super::Secret;
 
 /// The Java property that names the file.
 const FILE_PROPERTY: &str = "java.security.auth.login.config";
-const FILE_MAX_BYTES: u64 = 8 << 20;
 const FLAGS: [&str; 4] = ["required", "requisite", "sufficient", "optional"];
 
 /// `<class> <flag> <name>=<value> ...;`
@@ -74,12 +71,8 @@ pub(super) fn parse_line(text: &str) -> Result<Vec<Module>, SyntaxError> {
 
 /// The error follows the path in a sentence.
 pub(super) fn read_file(path: &str, properties: &JavaProperties<'_>) -> Result<Sections, String> {
-    let mut bytes = Vec::new();
-    let read = fs::File::open(path).and_then(|file| file.take(FILE_MAX_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| format!("cannot be read: {error}"))? as u64 > FILE_MAX_BYTES {
-        return Err(format!("is larger than {FILE_MAX_BYTES} bytes"));
-    }
-    parse_file(&super::file::decode(&bytes), properties).map_err(|error| format!("is not a JAAS file: {error}"))
+    parse_file(&super::file::read_text(path.as_ref())?, properties)
+        .map_err(|error| format!("is not a JAAS file: {error}"))
 }
 
 fn parse_file(text: &str, properties: &JavaProperties<'_>) -> Result<Sections, SyntaxError> {

@@ -1,7 +1,7 @@
 //! Merges the sources of a node's settings, and reports every problem with the result.
 //!
 //! Later wins: default, profile, file, `KAFKA_*` variables, `--set`. Only the value that
-//! wins is checked, so a later source can mend an earlier one. The caller brings all but the JAAS file.
+//! wins is checked, so a later source can mend an earlier one. The caller brings the sources.
 
 use indexmap::IndexMap;
 
@@ -9,7 +9,7 @@ use super::profile::{self, PROFILES, Profile};
 use super::sasl::JaasFile;
 use super::table::{self, Key, Scope};
 use super::value::{canonical, shortened, suggestion};
-use super::{BrokerConfig, Origin, Problem, Problems, Settings, environment, file, rules};
+use super::{BrokerConfig, Origin, Problem, Problems, Settings, environment, file, providers, rules, unread};
 
 /// Several times the number of real keys. Each unknown one is compared with all of those.
 const FILE_MAX_ENTRIES: usize = 2000;
@@ -105,7 +105,10 @@ impl Sources {
     pub fn load(&self) -> Result<Loaded, Problems> {
         let mut problems = Problems::default();
         let mut settings = Settings::default();
-        for entry in self.winners(&mut problems).values() {
+        let mut entries = self.winners(&mut problems);
+        let is_known = |name: &str| table::find_with_listener_prefix(name).is_some();
+        providers::resolve(&mut entries, is_known, &self.environment, &mut problems);
+        for entry in entries.values() {
             let Some(key) = table::find_with_listener_prefix(&entry.key) else {
                 problems.warnings.push(entry.unknown());
                 continue;
@@ -121,6 +124,7 @@ impl Sources {
 
         let refused = problems.errors.len();
         let config = BrokerConfig::build(settings, cluster_id, &self.host_name, &mut problems);
+        problems.warnings.extend(config.iter().flat_map(unread::warnings));
         drop_consequences(&mut problems, refused);
         match config {
             Some(config) => Ok(Loaded { config, warnings: problems.warnings }),
@@ -135,6 +139,8 @@ impl Sources {
         if let Some((path, bytes)) = &self.file {
             entries.extend(file_entries(path, bytes, problems));
         }
+        let named_files = environment::secret_files(&self.environment, environment::SECRETS.as_ref());
+        entries.extend(named_files.into_iter().filter_map(|entry| problems.keep(entry)));
         for (name, value) in &self.environment {
             let key = environment::key_of(name, value);
             entries.extend(key.map(|key| Entry::new(&key, value, Origin::Environment(name.clone()))));

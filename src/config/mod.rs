@@ -1,7 +1,8 @@
 //! Settings: Apache's keys, meanings and defaults, and Ringway's own under `ringway.`.
 //!
 //! [`Sources::load`] turns a profile, a file, variables and flags into a [`BrokerConfig`], which
-//! in turn validates and describes topics' settings. Only a JAAS file is read here.
+//! in turn validates and describes topics' settings. Only the files that settings refer to
+//! for their text are read here: a JAAS file, and those of config providers.
 //!
 //! To act on another key: write `acted` and a description in its row of `keys.tsv`, read it in
 //! `broker.rs`, `groups.rs` or `topic.rs`, and run `UPDATE_DOCS=1 cargo test --lib config::reference`.
@@ -22,6 +23,7 @@ mod listeners;
 mod load;
 mod profile;
 mod properties;
+mod providers;
 #[cfg(test)]
 mod reference;
 mod rules;
@@ -32,6 +34,7 @@ mod table;
 mod tls;
 mod topic;
 mod transactions;
+mod unread;
 mod value;
 
 pub use authorizer::AuthorizerConfig;

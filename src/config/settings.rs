@@ -14,7 +14,7 @@ use super::value::unit_ms;
 use super::{ConfigSource, Origin, Problem};
 
 /// What is printed in place of a secret.
-const HIDDEN: &str = "[hidden]";
+pub(super) const HIDDEN: &str = "[hidden]";
 
 /// The values that differ from the table's, or that were set. All others are the table's defaults.
 #[derive(Clone, Default)]
@@ -102,6 +102,11 @@ impl Settings {
         }
     }
 
+    /// Whether the value that the node started with came from a config provider.
+    pub(super) fn is_provided(&self, name: &str) -> bool {
+        self.values.get(name).is_some_and(|(_, origin)| origin.is_provided())
+    }
+
     /// The value that wins, unless that is the table's.
     pub(super) fn own(&self, name: &str) -> Option<&str> {
         self.changed(name).or_else(|| self.values.get(name).map(|(value, _)| value)).map(String::as_str)
@@ -185,7 +190,7 @@ impl Settings {
             let is_acted_on = key.unsupported_as(&name).is_none();
             Some(Effective {
                 key: name,
-                value: if key.is_secret() { HIDDEN.to_owned() } else { value },
+                value: if key.is_secret() || origin.is_provided() { HIDDEN.to_owned() } else { value },
                 origin,
                 is_acted_on,
             })

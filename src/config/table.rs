@@ -104,7 +104,7 @@ impl Key {
     }
 
     /// Whether each listener reads the key for its logins.
-    fn is_for_sasl(&self) -> bool {
+    pub fn is_for_sasl(&self) -> bool {
         let others =
             ["connection.failed.authentication.delay.ms", "connections.max.reauth.ms", "ringway.sasl.login.timeout.ms"];
         self.name.starts_with("sasl.") && !self.name.starts_with("sasl.mechanism.") || others.contains(&self.name)

@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use super::Mechanism;
+use crate::config::environment::{JAVA_OPTIONS, java_options};
 use crate::config::jaas::{self, JavaProperties, Module, Sections};
 use crate::config::{Origin, Problem, Settings, table};
 
@@ -12,7 +13,6 @@ pub const SERVER_HANDLER: &str = "sasl.server.callback.handler.class";
 pub const LOGIN_HANDLER: &str = "sasl.login.callback.handler.class";
 pub const PACKAGE: &str = "org.apache.kafka.common.security.";
 const JAAS_FILE: &str = "ringway.sasl.jaas.file";
-const JAVA_OPTIONS: &str = "KAFKA_OPTS";
 const MODULES: [&str; 3] = ["plain.PlainLoginModule", "scram.ScramLoginModule", "oauthbearer.OAuthBearerLoginModule"];
 /// A section may hold it for a mechanism that is not enabled.
 const KERBEROS_MODULE: &str = "com.sun.security.auth.module.Krb5LoginModule";
@@ -64,8 +64,7 @@ impl JaasFile {
 
     /// Reads the file that the settings name, or else the one that a JVM would be given.
     pub fn load(settings: &mut Settings, environment: &[(String, String)]) {
-        let options = environment.iter().find(|(name, _)| name == JAVA_OPTIONS).map_or("", |(_, options)| options);
-        let properties = JavaProperties::parse(options);
+        let properties = JavaProperties::parse(java_options(environment));
         if let Some(path) = properties.jaas_path().filter(|_| !settings.is_set(JAAS_FILE)) {
             settings.insert(JAAS_FILE, path, Origin::Environment(JAVA_OPTIONS.to_owned()));
         }
