@@ -120,7 +120,7 @@ async fn broker_edit(
     let before = stored(broker);
     let removed = before.keys().filter(|key| !after.contains_key(*key));
     let changed = after.keys().filter(|key| before.get(*key) != after.get(*key)).chain(removed);
-    let caveats: Vec<_> = changed.filter_map(|key| dynamic_caveat(key)).take(CAVEATS_MAX).collect();
+    let caveats: Vec<_> = changed.filter_map(|key| dynamic_caveat(view.config(), key)).take(CAVEATS_MAX).collect();
 
     // A value that is set again counts too, since that is how a changed file is announced.
     let next = view.config().with_dynamic(cluster, node);

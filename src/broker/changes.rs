@@ -41,7 +41,7 @@ impl Changes {
         if level != Level::configured(&self.known.settings) {
             logging::set_level(logging::ROOT, Some(level));
         }
-        report(&self.known.settings.dynamic(), &config.settings.dynamic());
+        report(&self.known.settings.dynamic(), config);
         for reason in config.ignored.iter().filter(|reason| !self.known.ignored.contains(reason)) {
             warn!("a dynamic setting is ignored on this node: {reason}");
         }
@@ -49,11 +49,12 @@ impl Changes {
     }
 }
 
-fn report(before: &BTreeMap<String, String>, after: &BTreeMap<String, String>) {
+fn report(before: &BTreeMap<String, String>, config: &BrokerConfig) {
+    let after = config.settings.dynamic();
     let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
     for name in names.into_iter().filter(|name| before.get(*name) != after.get(*name)) {
         let change = after.get(name).map_or("is removed".to_owned(), |value| format!("= {}", value.escape_debug()));
-        let (caveat, name) = (dynamic_caveat(name), name.escape_debug());
+        let (caveat, name) = (dynamic_caveat(config, name), name.escape_debug());
         match caveat {
             Some(caveat) => warn!("dynamic setting {name} {change}, but {caveat}"),
             None => info!("dynamic setting {name} {change}"),

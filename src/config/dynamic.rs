@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::error::quote;
 use super::table::{self, Key, Scope};
 use super::value::{canonical, shortened};
-use super::{BrokerConfig, ConfigType, Origin, Problem, Problems, Settings, providers};
+use super::{BrokerConfig, ConfigType, Origin, Problem, Problems, Settings, providers, unread};
 
 /// Keys that are read only as a node starts. A change is stored, and waits for the next start.
 const AT_NEXT_START: [&str; 3] = ["num.io.threads", "num.network.threads", "num.recovery.threads.per.data.dir"];
@@ -130,13 +130,14 @@ pub fn broker_list_default(name: &str) -> Option<&'static str> {
 }
 
 /// What an operator should hear when a dynamic value of this key does not take effect at once.
-pub fn dynamic_caveat(name: &str) -> Option<String> {
+pub fn dynamic_caveat(config: &BrokerConfig, name: &str) -> Option<String> {
     if AT_NEXT_START.contains(&name) {
         return Some(format!("{name} takes effect at the next start"));
     }
     let key = table::find_with_listener_prefix(name);
-    let reason = key.map_or(Some("there is no such setting"), |key| key.unsupported_as(name))?;
-    Some(format!("{} is stored but not acted on: {reason}", shortened(name)))
+    let reason = key.map_or(Some("there is no such setting"), |key| key.unsupported_as(name));
+    let reason = reason.map(str::to_owned).or_else(|| unread::why_unread(config, name))?;
+    Some(format!("{} is stored but not acted on: {}", shortened(name), shortened(&reason)))
 }
 
 #[cfg(test)]

@@ -5,10 +5,14 @@ use super::{BrokerConfig, Mechanism, Problem, SecurityProtocol, table};
 const CLIENT_AUTH: &str = "ssl.client.auth";
 
 pub(super) fn warnings(config: &BrokerConfig) -> impl Iterator<Item = Problem> {
-    config.settings.names().filter_map(|name| misdirected(config, name)).chain(client_auth(config))
+    let ignored = |name: &str| {
+        let message = format!("{name} is ignored: {}", why_unread(config, name)?);
+        Some(Problem::new(name, config.settings.origin(name), message))
+    };
+    config.settings.names().filter_map(ignored).chain(client_auth(config))
 }
 
-fn misdirected(config: &BrokerConfig, name: &str) -> Option<Problem> {
+pub(super) fn why_unread(config: &BrokerConfig, name: &str) -> Option<String> {
     let settings = &config.settings;
     let key = table::find_with_listener_prefix(name).filter(|key| key.unsupported_as(name).is_none())?;
     let prefix = name.strip_prefix("listener.name.")?.strip_suffix(key.name)?.strip_suffix('.')?;
@@ -17,16 +21,18 @@ fn misdirected(config: &BrokerConfig, name: &str) -> Option<Problem> {
     let mapped = settings.list("listener.security.protocol.map").filter_map(|pair| pair.split(':').next());
     let mut known = mapped.chain(settings.list("controller.listener.names")).chain(["http"]);
     let is_mechanism = |text: &str| text == "gssapi" || Mechanism::parse(&text.to_ascii_uppercase()).is_some();
-    let cause = if prefix != prefix.to_ascii_lowercase() {
+    let is_clear = config.listeners.iter().any(|it| it.name.eq_ignore_ascii_case(listener) && !it.protocol.has_tls());
+    Some(if prefix != prefix.to_ascii_lowercase() {
         "a listener and a mechanism are written in lower case".to_owned()
     } else if !known.any(|known| known.trim().eq_ignore_ascii_case(listener)) {
         format!("there is no listener {listener}")
     } else if mechanism.is_some_and(|text| !is_mechanism(text) || !key.is_for_sasl()) {
         format!("{} is not a mechanism that has such a setting", mechanism?)
+    } else if is_clear && key.name.starts_with("ssl.") {
+        format!("listener {listener} has no TLS")
     } else {
         return None;
-    };
-    Some(Problem::new(name, settings.origin(name), format!("{name} is ignored: {cause}")))
+    })
 }
 
 fn client_auth(config: &BrokerConfig) -> Option<Problem> {
@@ -60,6 +66,7 @@ mod tests {
     fn a_demand_for_certificates_that_reaches_no_listener_is_warned_of() {
         for (name, words) in [
             ("ssl.client.auth", "does not count on SASL_SSL"),
+            ("listener.name.plaintext.ssl.client.auth", "has no TLS"),
             ("listener.name.SASL_SSL.ssl.client.auth", "lower case"),
             ("listener.name.sasl_ssl.plain.ssl.client.auth", "plain is not a mechanism that has"),
             ("KAFKA_LISTENER_NAME_SASL_SSL_SSL_CLIENT_AUTH", "there is no listener sasl"),
