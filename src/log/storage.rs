@@ -1,5 +1,6 @@
 //! What all shards share of the log folders: helper threads, and the watch on free space and dirty pages.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
@@ -21,6 +22,8 @@ use crate::runtime::{self, Budget, Pool};
 /// The watch looks again after this much was written, or after a second.
 const MEASURE_EVERY_BYTES: u64 = 32 << 20;
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
+const REPORT_EVERY_BYTES: u64 = 1 << 20;
+const REPORT_ALL_BELOW_BYTES: i64 = 1 << 30;
 /// Produces stop being read this far below the amount of dirty pages at which the kernel would block a shard.
 const DIRTY_MARGIN_BYTES: u64 = 3 * MEASURE_EVERY_BYTES;
 const PAUSE_STEP: Duration = Duration::from_millis(5);
@@ -176,6 +179,12 @@ impl Storage {
     }
 
     pub(super) fn note_written(&self, disk: &Disk, size_bytes: u64) {
+        thread_local!(static UNREPORTED_BYTES: Cell<u64> = const { Cell::new(0) });
+        // All shards write to these counts, so far from the reserve each reports only now and then.
+        let size_bytes = UNREPORTED_BYTES.take() + size_bytes;
+        if size_bytes < REPORT_EVERY_BYTES && disk.headroom_bytes.load(Relaxed) > REPORT_ALL_BELOW_BYTES {
+            return UNREPORTED_BYTES.set(size_bytes);
+        }
         let headroom_bytes = disk.headroom_bytes.fetch_sub(size_bytes as i64, Relaxed);
         let unmeasured_bytes = self.unmeasured_bytes.fetch_add(size_bytes, Relaxed);
         let is_due = unmeasured_bytes + size_bytes >= MEASURE_EVERY_BYTES || headroom_bytes <= size_bytes as i64;

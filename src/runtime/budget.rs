@@ -1,4 +1,7 @@
 //! A share of `ringway.memory.bytes`, which all shards draw on.
+//!
+//! What a thread gives back waits in a pocket of its own for its next reservation, so that in a steady state no two
+//! shards write to the same cache line. The pockets are emptied before anyone is refused.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -15,11 +18,22 @@ const SMALL_BYTES: usize = 64 << 10;
 /// A refusal counts as a shortage for this long.
 const SHORTAGE_LASTS_MS: u64 = 1000;
 
+const POCKETS: usize = 64;
+/// A pocket is emptied when it holds more than this.
+const POCKET_MAX_BYTES: usize = 8 << 20;
+
 pub struct Budget {
     limit_bytes: usize,
-    used_bytes: AtomicUsize,
     short_until_ms: AtomicU64,
+    /// What is in use or in a pocket.
+    taken_bytes: Line,
+    pockets: [Line; POCKETS],
 }
+
+/// A count that shares its cache line with nothing.
+#[derive(Default)]
+#[repr(align(128))]
+struct Line(AtomicUsize);
 
 /// Reserved bytes, which are given back when this is dropped.
 pub struct Permit {
@@ -29,11 +43,13 @@ pub struct Permit {
 
 impl Budget {
     /// How long to wait before asking again. Memory comes back on any shard, and a shortage is rare,
-    /// so waiters poll and releasing stays a single subtraction.
+    /// so waiters poll and releasing stays a single addition.
     pub const RETRY: Duration = Duration::from_millis(2);
 
     pub fn new(limit_bytes: usize) -> &'static Self {
-        Box::leak(Box::new(Self { limit_bytes, used_bytes: AtomicUsize::new(0), short_until_ms: AtomicU64::new(0) }))
+        let (short_until_ms, taken_bytes) = Default::default();
+        let pockets = std::array::from_fn(|_| Line::default());
+        Box::leak(Box::new(Self { limit_bytes, short_until_ms, taken_bytes, pockets }))
     }
 
     pub fn limit_bytes(&self) -> usize {
@@ -41,7 +57,8 @@ impl Budget {
     }
 
     pub fn used_bytes(&self) -> usize {
-        self.used_bytes.load(Relaxed)
+        let pocketed_bytes = self.pockets.iter().map(|pocket| pocket.0.load(Relaxed)).sum();
+        self.taken_bytes.0.load(Relaxed).saturating_sub(pocketed_bytes)
     }
 
     /// Reserves memory that the caller cannot do without.
@@ -75,7 +92,9 @@ impl Budget {
 
     /// Counts memory that is already allocated, even beyond the limit.
     pub fn charge(&'static self, size_bytes: usize) -> Permit {
-        self.used_bytes.fetch_add(size_bytes, Relaxed);
+        if !self.take_from_pocket(size_bytes) {
+            self.taken_bytes.0.fetch_add(size_bytes, Relaxed);
+        }
         Permit { budget: self, size_bytes }
     }
 
@@ -85,9 +104,37 @@ impl Budget {
     }
 
     fn reserve_below(&'static self, ceiling_bytes: usize, size_bytes: usize) -> Option<Permit> {
-        let grow = |used: usize| used.checked_add(size_bytes).filter(|total| *total <= ceiling_bytes);
-        self.used_bytes.fetch_update(Relaxed, Relaxed, grow).ok()?;
-        Some(Permit { budget: self, size_bytes })
+        let grow = |taken: usize| taken.checked_add(size_bytes).filter(|total| *total <= ceiling_bytes);
+        let take = || self.taken_bytes.0.fetch_update(Relaxed, Relaxed, grow).is_ok();
+        let is_pocketed = self.taken_bytes.0.load(Relaxed) <= ceiling_bytes && self.take_from_pocket(size_bytes);
+        let is_granted = is_pocketed || take() || {
+            self.pockets.iter().for_each(|pocket| self.empty(pocket));
+            take()
+        };
+        is_granted.then(|| Permit { budget: self, size_bytes })
+    }
+
+    fn pocket(&self) -> &Line {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static PLACE: usize = THREADS.fetch_add(1, Relaxed) % POCKETS);
+        &self.pockets[PLACE.with(|place| *place)]
+    }
+
+    fn take_from_pocket(&self, size_bytes: usize) -> bool {
+        self.pocket().0.fetch_update(Relaxed, Relaxed, |held| held.checked_sub(size_bytes)).is_ok()
+    }
+
+    fn give_back(&self, size_bytes: usize) {
+        let pocket = self.pocket();
+        if pocket.0.fetch_add(size_bytes, Relaxed) + size_bytes > POCKET_MAX_BYTES {
+            self.empty(pocket);
+        }
+    }
+
+    fn empty(&self, pocket: &Line) {
+        if pocket.0.load(Relaxed) > 0 {
+            self.taken_bytes.0.fetch_sub(pocket.0.swap(0, Relaxed), Relaxed);
+        }
     }
 }
 
@@ -128,7 +175,7 @@ impl AsRef<Permit> for Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.budget.used_bytes.fetch_sub(self.size_bytes, Relaxed);
+        self.budget.give_back(self.size_bytes);
     }
 }
 
@@ -149,6 +196,28 @@ mod tests {
         assert!(budget.try_reserve(MIB).is_none());
         assert!(budget.try_reserve(SMALL_BYTES).is_some());
         assert!(budget.try_reserve_spare(1).is_none());
+    }
+
+    #[test]
+    fn what_other_threads_gave_back_is_there_for_all_and_the_limit_holds() {
+        let budget = Budget::new(MIB);
+        let held_bytes = AtomicUsize::new(0);
+        std::thread::scope(|scope| {
+            for seed in 0..4 {
+                let (mut random, held_bytes) = (fastrand::Rng::with_seed(seed), &held_bytes);
+                scope.spawn(move || {
+                    for size_bytes in std::iter::repeat_with(|| random.usize(..MIB / 2)).take(20_000) {
+                        if let Some(_permit) = budget.try_reserve(size_bytes) {
+                            assert!(held_bytes.fetch_add(size_bytes, Relaxed) + size_bytes <= MIB);
+                            held_bytes.fetch_sub(size_bytes, Relaxed);
+                        }
+                    }
+                });
+            }
+        });
+        assert_eq!(budget.used_bytes(), 0);
+        let all: Vec<_> = std::iter::from_fn(|| budget.try_reserve(SMALL_BYTES)).collect();
+        assert_eq!((all.len() * SMALL_BYTES, budget.used_bytes()), (MIB, MIB));
     }
 
     #[test]
