@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rustix::fs::OFlags;
+use rustix::fs::{FallocateFlags, OFlags};
 
 use super::directory::Directory;
 use super::folder::Folder;
@@ -19,6 +19,9 @@ use super::partition_dir::PartitionDir;
 use super::scan::ReadAt;
 use crate::config::IoMode;
 use crate::types::Offset;
+
+/// The most zeros that follow the batches of a segment in page-cache mode.
+pub(super) const FOLIO_BYTES: u64 = 64 << 10;
 
 #[derive(Debug)]
 pub struct SegmentFile {
@@ -102,6 +105,11 @@ impl SegmentFile {
     /// Makes the file's bytes and length durable.
     pub fn sync(&self) -> io::Result<()> {
         self.file.sync_data()
+    }
+
+    /// Gives a range its blocks, and leaves the file's length as it is.
+    pub(super) fn allocate(&self, Range { start, end }: Range<u64>) -> io::Result<()> {
+        Ok(rustix::fs::fallocate(&self.file, FallocateFlags::KEEP_SIZE, start, end - start)?)
     }
 
     pub(super) fn cut(&self, size_bytes: u64) -> io::Result<()> {

@@ -15,6 +15,7 @@ pub use super::claim::{FolderError, Folders, open_folders, open_folders_to_join}
 use super::directory::Directory;
 use super::names;
 use crate::config::IoMode;
+use crate::runtime::machine;
 use crate::types::DirectoryId;
 
 /// Produces are refused once less than this is free, or less than [`RESERVE_PERCENT`] of a small filesystem.
@@ -23,6 +24,8 @@ const RESERVE_PERCENT: u64 = 5;
 /// Bounds on the block size that a filesystem claims. Network filesystems claim megabytes.
 const BLOCK_MIN_BYTES: usize = 4096;
 const BLOCK_MAX_BYTES: usize = 64 * 1024;
+const EXT4_MAGIC: u32 = 0xef53;
+const XFS_MAGIC: u32 = 0x5846_5342;
 
 #[derive(Debug)]
 pub struct Folder {
@@ -35,6 +38,8 @@ pub struct Folder {
     pub lacks_direct_io: bool,
     /// What direct I/O aligns positions, lengths and memory to. A power of two.
     pub block_bytes: usize,
+    /// Whether the page cache holds what is written here in units larger than a page.
+    pub(super) has_large_folios: bool,
     pub(super) directory: Directory,
     offline: AtomicBool,
     naming: Mutex<()>,
@@ -71,6 +76,7 @@ impl Folder {
             io_mode: if lacks_direct_io { IoMode::PageCache } else { wanted },
             lacks_direct_io,
             block_bytes,
+            has_large_folios: has_large_folios(&directory)?,
             directory,
             offline: AtomicBool::new(false),
             naming: Mutex::new(()),
@@ -114,6 +120,15 @@ impl Folder {
     pub(super) fn lock_checkpoint(&self) -> MutexGuard<'_, ()> {
         self.checkpointing.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn has_large_folios(directory: &Directory) -> io::Result<bool> {
+    let since = match rustix::fs::fstatfs(directory)?.f_type as u32 {
+        EXT4_MAGIC => [6, 16],
+        XFS_MAGIC => [6, 6],
+        _ => return Ok(false),
+    };
+    Ok(machine::kernel_version() >= since)
 }
 
 fn has_direct_io(directory: &Directory, block_bytes: usize) -> io::Result<bool> {

@@ -16,7 +16,7 @@ use rustix::fs::OFlags;
 use super::checkpoint::CheckpointEntry;
 use super::cleaner;
 use super::directory::Directory;
-use super::file::{FileStatus, SegmentFile};
+use super::file::{FOLIO_BYTES, FileStatus, SegmentFile};
 use super::index::{Extent, SegmentIndex};
 use super::index_files::Summary;
 use super::names::FileKind;
@@ -351,8 +351,10 @@ impl Recovery<'_> {
         }
         let Some(flaw) = scanned.flaw else { return Ok(()) };
         segment.file.cut(size_bytes)?;
-        // After a crash in direct mode every partition ends in zeros, which deserve neither a warning nor a sync.
-        let is_padding = flaw == Flaw::Zeros && self.dir.folder.io_mode == IoMode::Direct;
+        // After a crash, busy partitions end in zeros, which deserve neither a warning nor a sync.
+        let may_be_padding =
+            self.dir.folder.io_mode == IoMode::Direct || segment.status.length_bytes - size_bytes <= FOLIO_BYTES;
+        let is_padding = flaw == Flaw::Zeros && may_be_padding;
         if is_padding && scanned.index.next_offset() >= self.checkpoint.recovery_point {
             return Ok(());
         }

@@ -37,6 +37,14 @@ pub fn raise_limits() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
+/// Linux's major and minor version.
+pub fn kernel_version() -> [u32; 2] {
+    let name = rustix::system::uname();
+    let release = name.release().to_string_lossy();
+    let mut numbers = release.split(|each: char| !each.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    std::array::from_fn(|_| numbers.next().unwrap_or(0))
+}
+
 /// The machine's memory, or the control group's limit if that is lower.
 pub fn memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();

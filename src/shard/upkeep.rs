@@ -5,14 +5,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::{Partition, Shard};
+use crate::log;
 use crate::log::checkpoint::{self, Checkpoint, CheckpointEntry};
 use crate::log::storage::with_descriptors;
-use crate::log::{self, Log};
 use crate::runtime::lanes::ShardId;
 use crate::runtime::{self, oneshot};
 use crate::types::PartitionId;
 
-/// What nobody has read for between one and two of these is dropped from memory.
+/// What nobody has used for between one and two of these is given back.
 const IDLE_SWEEP_MS: u64 = 10_000;
 
 /// Checkpoint entries, each with the index of its log folder.
@@ -48,7 +48,11 @@ impl Shard {
         });
         repeat(IDLE_SWEEP_MS, IDLE_SWEEP_MS, async move || {
             log::close_idle_segments();
-            self.for_each_log(Log::forget_unread).await;
+            for partition in self.partitions() {
+                partition.log.forget_unread();
+                partition.log.trim_if_idle().await;
+                runtime::yield_if_needed().await;
+            }
         });
         if self.id == ShardId::FIRST {
             self.start_cleaning();
@@ -60,13 +64,6 @@ impl Shard {
                     self.checkpoint().await;
                 }
             });
-        }
-    }
-
-    async fn for_each_log(&self, visit: impl Fn(&Log)) {
-        for partition in self.partitions() {
-            visit(&partition.log);
-            runtime::yield_if_needed().await;
         }
     }
 

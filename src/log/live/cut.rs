@@ -7,7 +7,6 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::direct::DirectWriter;
 use super::recent::Recent;
 use super::{Log, Segment, State, Unavailable};
 use crate::log::records::Lease;
@@ -92,7 +91,7 @@ impl Log {
         let active = state.active();
         (active.written_bytes, active.max_timestamp) = (index.size_bytes(), index.max_timestamp());
         (active.index, active.index_memory, active.is_sealed) = (Some(Arc::new(index)), None, false);
-        state.direct = DirectWriter::after(&tail);
+        state.write_after(&tail);
         state.epochs.truncate(end_offset);
         if let Some(mut replayed) = outcomes {
             replayed.trim(state.outcomes.floor().min(end_offset));
@@ -106,7 +105,7 @@ impl Log {
     async fn begin_again(self: &Rc<Self>, offset: Offset) -> Result<(), Unavailable> {
         let (files, has_folder) = {
             let state = &mut *self.state.borrow_mut();
-            state.direct = DirectWriter::default();
+            state.write_after(&[]);
             (state.segments.iter_mut().filter_map(|segment| segment.file.take()).collect::<Vec<_>>(), state.has_folder)
         };
         if has_folder {

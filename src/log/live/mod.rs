@@ -5,6 +5,7 @@
 //! - Seals, syncs and deletions take turns on helper threads, in the order in which they fell due.
 
 mod append;
+mod buffered;
 mod compaction;
 mod copy;
 mod cut;
@@ -36,6 +37,7 @@ pub use open::close_idle_segments;
 pub use read::{ReadError, Reader};
 pub use relocate::{Mover, Progress};
 
+use self::buffered::BufferedWriter;
 use self::compaction::Compaction;
 use self::direct::DirectWriter;
 use self::recent::Recent;
@@ -107,6 +109,7 @@ struct State {
     flush_timer_ms: Option<u64>,
     /// How much earlier than `segment.ms` the active segment rolls, as a share of `segment.jitter.ms`.
     jitter: f32,
+    buffered: BufferedWriter,
     direct: DirectWriter,
     recent: Recent,
     compaction: Compaction,
@@ -185,6 +188,11 @@ impl State {
         self.segments.back_mut().expect("a log has a segment")
     }
 
+    /// Tells the writer that its file is another, or was cut, and ends in the partial block `tail`.
+    fn write_after(&mut self, tail: &[u8]) {
+        (self.buffered, self.direct) = (BufferedWriter::default(), DirectWriter::after(tail));
+    }
+
     fn writing(&mut self) -> &mut Segment {
         self.segment(self.writing_base).expect("the segment being written is never deleted")
     }
@@ -221,6 +229,7 @@ impl Log {
             named_base: None,
             flush_timer_ms: None,
             jitter: fastrand::f32(),
+            buffered: BufferedWriter::default(),
             direct: DirectWriter::default(),
             recent: Recent::default(),
             compaction: Compaction::default(),
@@ -245,7 +254,7 @@ impl Log {
         let state = &mut *self.state.borrow_mut();
         state.segments = recovered.segments.iter().map(|summary| Segment::stored(summary, now_wall_ms)).collect();
         state.writing_base = recovered.active_index.base_offset();
-        state.direct = DirectWriter::after(&recovered.active_tail);
+        state.write_after(&recovered.active_tail);
         let active = state.active();
         active.is_sealed = false;
         active.index = Some(Arc::new(recovered.active_index));

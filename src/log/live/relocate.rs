@@ -11,7 +11,6 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 
-use super::direct::DirectWriter;
 use super::recent::Recent;
 use super::{Log, Queued, State};
 use crate::log::moving::{FutureDir, Goal, keep_original};
@@ -291,7 +290,8 @@ impl Log {
                 (segment.index, segment.index_memory) = (None, None);
             }
         }
-        (state.direct, state.recent, state.relocation.running) = (DirectWriter::after(&tail), Recent::default(), None);
+        state.write_after(&tail);
+        (state.recent, state.relocation.running) = (Recent::default(), None);
         // The last close of an unlinked file frees its blocks, which is too slow for a shard.
         Ok(source.syncs.run(move || {
             drop(files);

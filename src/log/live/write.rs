@@ -1,22 +1,18 @@
 //! The writer, which empties a log's queue. All the batches that are ready share one write.
 
 use std::collections::VecDeque;
-use std::io::IoSlice;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use super::direct::DirectWriter;
 use super::{Log, Queued, Unavailable};
 use crate::config::IoMode;
 use crate::log::file::SegmentFile;
 use crate::record::PREFIX_BYTES;
-use crate::runtime::{self, file};
+use crate::runtime;
 use crate::types::Offset;
 
-/// A batch takes two of the 1,024 slices that `pwritev` allows.
-const RUN_BATCHES_MAX: usize = 512;
+/// A batch takes two of the 1,024 slices that `pwritev` allows, and the zeros after them one.
+const RUN_BATCHES_MAX: usize = 511;
 /// A run ends with the batch that brings it to this size.
 const RUN_MAX_BYTES: usize = 4 << 20;
 /// Each finished segment holds its index and a snapshot until it is sealed. With this many, the next roll waits.
@@ -107,11 +103,7 @@ impl Log {
     async fn write_run(self: &Rc<Self>, run: Run, file: Arc<SegmentFile>) -> Result<(), Unavailable> {
         let position = self.state.borrow_mut().writing().written_bytes;
         let written = match self.dir.folder().io_mode {
-            IoMode::PageCache => {
-                let state = self.state.borrow();
-                let mut slices: SmallVec<[_; 32]> = run.slices(&state.queue).map(IoSlice::new).collect();
-                file::write_all_at(&*file, &mut slices, position)
-            }
+            IoMode::PageCache => self.write_buffered(run, &file, position).await,
             IoMode::Direct => Box::pin(self.dir.disk().wait_for(self.write_direct(run, position))).await,
         };
         written.map_err(|error| self.fail(&error, "writing to"))?;
@@ -141,7 +133,7 @@ impl Log {
         self.open_for_writing(base_offset).await?;
         let finished_base = {
             let mut state = self.state.borrow_mut();
-            state.direct = DirectWriter::default();
+            state.write_after(&[]);
             std::mem::replace(&mut state.writing_base, base_offset)
         };
         runtime::run_now(self.clone().seal(finished_base, snapshot, base_offset));
