@@ -1,8 +1,6 @@
-//! Tells a follower's fetch session which of its partitions have changed, so that it need not look at the others.
+//! Tells a fetch session which of its partitions have changed, so that it need not look at the others.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
-
-use smallvec::SmallVec;
 
 use crate::types::PartitionId;
 
@@ -56,11 +54,11 @@ impl Feed {
     }
 }
 
-/// The sessions that follow one partition: at most one for each connection.
+/// The sessions that follow one partition. Those that have ended are swept out before the list grows.
 ///
 /// A follower that has reconnected has two for a moment, and the old one may be the last to read.
 #[derive(Default)]
-pub struct Watchers(SmallVec<[Watcher; 2]>);
+pub struct Watchers(Vec<Watcher>);
 
 struct Watcher {
     feed: Weak<Feed>,
@@ -75,7 +73,9 @@ impl Watchers {
         match self.0.iter_mut().find(|watcher| watcher.feed.as_ptr() == Arc::as_ptr(feed)) {
             Some(watcher) => watcher.told_bytes = None,
             None => {
-                self.0.retain(|watcher| watcher.feed.strong_count() > 0);
+                if self.0.len() == self.0.capacity() {
+                    self.0.retain(|watcher| watcher.feed.strong_count() > 0);
+                }
                 self.0.push(Watcher { feed: Arc::downgrade(feed), counts_bytes: feed.counts_bytes, told_bytes: None });
             }
         }
@@ -84,10 +84,11 @@ impl Watchers {
     /// Reports a change that counts as `size_bytes`. One of no size goes along with the session's next reply.
     pub fn tell(&mut self, partition: PartitionId, size_bytes: usize) {
         for Watcher { feed, counts_bytes, told_bytes } in &mut self.0 {
-            if told_bytes.is_none_or(|told_bytes| size_bytes > 0 && (told_bytes == 0 || *counts_bytes))
-                && let Some(feed) = feed.upgrade()
-            {
-                feed.add(told_bytes.is_none().then_some(partition), size_bytes);
+            if told_bytes.is_none_or(|told_bytes| size_bytes > 0 && (told_bytes == 0 || *counts_bytes)) {
+                match feed.upgrade() {
+                    Some(feed) => feed.add(told_bytes.is_none().then_some(partition), size_bytes),
+                    None => *counts_bytes = false,
+                }
                 *told_bytes = Some(told_bytes.unwrap_or(0).saturating_add(size_bytes));
             }
         }
@@ -136,7 +137,8 @@ mod tests {
         let (mut watchers, feed, _, partition) = watched(1);
         (0..100).for_each(|_| watchers.watch(&Feed::new(1, || ())));
         watchers.tell(partition, 10);
-        assert_eq!((feed.take(), watchers.0.len()), (vec![partition], 2));
+        assert_eq!(feed.take(), [partition]);
+        assert!(watchers.0.len() <= 4, "sessions that have ended do not pile up");
     }
 
     #[test]

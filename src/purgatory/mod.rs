@@ -6,9 +6,6 @@ mod feed;
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
 
 pub use feed::{Feed, Watchers};
 
@@ -16,73 +13,6 @@ use crate::types::Offset;
 
 /// Beyond this many, a partition's uncommitted writes are counted together.
 const UNCOMMITTED_WRITES_MAX: usize = 256;
-
-/// A fetch that waits for `fetch.min.bytes`. Every shard that owns one of its partitions credits it.
-pub struct FetchWait {
-    missing_bytes: AtomicUsize,
-    wake: Box<dyn Fn() + Send + Sync>,
-}
-
-impl FetchWait {
-    pub fn new(min_bytes: usize, wake: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { missing_bytes: AtomicUsize::new(min_bytes), wake: Box::new(wake) })
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.missing_bytes.load(SeqCst) == 0
-    }
-
-    /// Counts bytes towards the minimum. Only the credit that reaches it wakes the fetch.
-    pub fn credit(&self, size_bytes: usize) {
-        let subtract = |missing: usize| (missing > 0).then(|| missing.saturating_sub(size_bytes));
-        if self.missing_bytes.fetch_update(SeqCst, SeqCst, subtract).is_ok_and(|missing| missing <= size_bytes) {
-            (self.wake)();
-        }
-    }
-
-    /// Ends the wait without waking anyone, so that the partitions forget it.
-    pub fn cancel(&self) {
-        self.missing_bytes.store(0, SeqCst);
-    }
-}
-
-/// The fetches that are parked on one partition: at most one for each connection.
-#[derive(Default)]
-pub struct ParkedFetches {
-    /// Each with the bytes that this partition may still add to it.
-    waits: Vec<(Arc<FetchWait>, usize)>,
-    grown_bytes: usize,
-}
-
-impl ParkedFetches {
-    /// All the growth so far. It wraps around.
-    pub fn grown_bytes(&self) -> usize {
-        self.grown_bytes
-    }
-
-    pub fn park(&mut self, wait: Arc<FetchWait>, room_bytes: usize) {
-        // Sweeping only before the list would grow keeps parking cheap however many wait.
-        if self.waits.len() == self.waits.capacity() {
-            self.waits.retain(|(wait, _)| !wait.is_over());
-        }
-        self.waits.push((wait, room_bytes));
-    }
-
-    pub fn on_growth(&mut self, grown_bytes: usize) {
-        self.grown_bytes = self.grown_bytes.wrapping_add(grown_bytes);
-        self.waits.retain_mut(|(wait, room_bytes)| {
-            let counted_bytes = grown_bytes.min(*room_bytes);
-            *room_bytes -= counted_bytes;
-            wait.credit(counted_bytes);
-            !wait.is_over()
-        });
-    }
-
-    /// Has every fetch look again, because its answer has changed in some other way.
-    pub fn wake_all(&mut self) {
-        self.waits.drain(..).for_each(|(wait, _)| wait.credit(usize::MAX));
-    }
-}
 
 /// The sizes of the writes above one partition's high watermark. Parked fetches count them as it passes.
 #[derive(Default)]
@@ -151,38 +81,6 @@ impl<T> ParkedProduces<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn counted_wait(min_bytes: usize) -> (Arc<FetchWait>, Arc<AtomicUsize>) {
-        let wakes = Arc::new(AtomicUsize::new(0));
-        let counter = wakes.clone();
-        (FetchWait::new(min_bytes, move || _ = counter.fetch_add(1, SeqCst)), wakes)
-    }
-
-    #[test]
-    fn a_partition_counts_for_no_more_than_the_fetch_would_take_from_it() {
-        let (wait, wakes) = counted_wait(150);
-        let (mut first, mut second) = (ParkedFetches::default(), ParkedFetches::default());
-        first.park(wait.clone(), 100);
-        second.park(wait, 100);
-
-        first.on_growth(1000);
-        second.on_growth(49);
-        assert_eq!(wakes.load(SeqCst), 0);
-        second.on_growth(1);
-        first.wake_all();
-        assert_eq!(wakes.load(SeqCst), 1);
-    }
-
-    #[test]
-    fn fetches_that_timed_out_do_not_pile_up_on_a_quiet_partition() {
-        let mut parked = ParkedFetches::default();
-        for _ in 0..1000 {
-            let (wait, _) = counted_wait(1);
-            parked.park(wait.clone(), 1);
-            wait.cancel();
-        }
-        assert!(parked.waits.len() <= 4);
-    }
 
     #[test]
     fn written_bytes_count_once_as_the_watermark_passes_them() {

@@ -1,13 +1,12 @@
-//! The owner's part of a consumer's fetch: reads its partitions, and parks the fetch on them if it is short of bytes.
+//! The owner's part of a consumer's fetch: reads its partitions, and has them report their changes to its session.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
 use super::{Partition, Shard};
 use crate::log::{Reader, Records};
-use crate::purgatory::{FetchWait, ParkedFetches};
+use crate::purgatory::Feed;
 use crate::replica::outcomes::Span;
 use crate::runtime;
 use crate::types::{LeaderEpoch, NodeId, Offset, PartitionId};
@@ -29,7 +28,7 @@ pub struct Read {
 }
 
 /// What a fetch says of its sender.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Consumer {
     /// Whether its version lets a follower answer.
     pub reads_followers: bool,
@@ -90,6 +89,11 @@ impl Fetched {
         [self.high_watermark, self.stable_offset, self.start_offset]
     }
 
+    /// Whether it has no records, nor anything else to say beside its offsets.
+    pub fn is_plain(&self) -> bool {
+        self.detour.is_none() && self.records.size_bytes() == 0
+    }
+
     /// What a result counts towards `fetch.min.bytes`. Bad news is enough by itself, and so is a backlog.
     pub fn credit_bytes(result: &Result<Self, ResponseError>) -> usize {
         match result {
@@ -110,48 +114,31 @@ impl Shard {
         consumer: Consumer,
         reads: Vec<(P, Read)>,
         max_bytes: usize,
-        wait: Option<Arc<FetchWait>>,
+        feed: Option<Arc<Feed>>,
     ) -> Vec<(P, Result<Fetched, ResponseError>)> {
         let mut results = Vec::with_capacity(reads.len());
         let mut spending = Spending::new(max_bytes);
         for (label, Read { partition: id, position }) in reads {
-            let partition = self.serving(id);
-            let before =
-                partition.as_ref().ok().map(|it| (it.parked(&consumer).borrow().grown_bytes(), it.leader_epoch.get()));
-            let result = async { partition?.fetch(&consumer, position, spending).await }.await;
+            let result = async { self.serving(id)?.fetch(&consumer, position, spending, feed.as_ref()).await }.await;
             spending.count(&result);
-            if let Some(wait) = &wait {
-                self.park_fetch(&consumer, wait, id, Fetched::credit_bytes(&result), position.max_bytes, before);
-            }
             results.push((label, result));
             runtime::yield_if_needed().await;
         }
         results
     }
-
-    fn park_fetch(
-        &self,
-        consumer: &Consumer,
-        wait: &Arc<FetchWait>,
-        id: PartitionId,
-        found: usize,
-        max_bytes: usize,
-        before: Option<(usize, LeaderEpoch)>,
-    ) {
-        // A read from the disk takes time, in which the partition may have grown, gone or changed its leader.
-        let unchanged = self.partition(id).ok().zip(before).filter(|(it, (_, epoch))| it.leader_epoch.get() == *epoch);
-        let Some((partition, (grown_before, _))) = unchanged else { return wait.credit(usize::MAX) };
-        let room_bytes = max_bytes.saturating_sub(found);
-        let missed_bytes = partition.parked(consumer).borrow().grown_bytes().wrapping_sub(grown_before).min(room_bytes);
-        wait.credit(found.saturating_add(missed_bytes));
-        if !wait.is_over() {
-            partition.parked(consumer).borrow_mut().park(wait.clone(), room_bytes - missed_bytes);
-        }
-    }
 }
 
 impl Partition {
-    async fn fetch(&self, consumer: &Consumer, position: Position, left: Spending) -> Result<Fetched, ResponseError> {
+    async fn fetch(
+        &self,
+        consumer: &Consumer,
+        position: Position,
+        left: Spending,
+        feed: Option<&Arc<Feed>>,
+    ) -> Result<Fetched, ResponseError> {
+        // A read from the disk takes time, in which the partition may grow, go or change its leader.
+        let sessions = if consumer.is_read_committed { &self.stable_consumers } else { &self.consumers };
+        feed.into_iter().for_each(|feed| sessions.borrow_mut().watch(feed));
         self.check_leader_epoch(position.leader_epoch)?;
         if !consumer.reads_followers {
             self.check_leader(None)?;
@@ -169,10 +156,6 @@ impl Partition {
             Some(_) => Default::default(),
         };
         Ok(Fetched { aborted, ..self.fetched(records, position, detour) })
-    }
-
-    fn parked(&self, consumer: &Consumer) -> &RefCell<ParkedFetches> {
-        if consumer.is_read_committed { &self.stable_fetches } else { &self.fetches }
     }
 
     pub(super) fn fetched(&self, records: Records, position: Position, detour: Option<Detour>) -> Fetched {

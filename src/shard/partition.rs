@@ -23,7 +23,7 @@ use crate::log::scan::TimestampMatch;
 use crate::log::{Log, ReadError, Reader};
 use crate::metrics::{PartitionMeter, Trace};
 use crate::protocol::ApiError;
-use crate::purgatory::{ParkedFetches, ParkedProduces, Uncommitted, Watchers};
+use crate::purgatory::{ParkedProduces, Uncommitted, Watchers};
 use crate::record::NO_TIMESTAMP;
 use crate::runtime::{self, Notify};
 use crate::transaction::Gate;
@@ -42,10 +42,10 @@ pub struct Partition {
     /// The produces that wait for the high watermark.
     pub(super) commits: RefCell<ParkedProduces<Ticket>>,
     pub(super) gate: RefCell<Gate<Held>>,
-    /// The fetches that wait for the high watermark, and those that wait for the last stable offset.
-    pub(super) fetches: RefCell<ParkedFetches>,
-    pub(super) stable_fetches: RefCell<ParkedFetches>,
-    pub(super) watchers: RefCell<Watchers>,
+    /// The sessions that follow the high watermark, the last stable offset, and the end.
+    pub(super) consumers: RefCell<Watchers>,
+    pub(super) stable_consumers: RefCell<Watchers>,
+    pub(super) followers: RefCell<Watchers>,
     pub(super) uncommitted: RefCell<Uncommitted>,
     /// What lies between the last stable offset and the high watermark.
     unstable: RefCell<Uncommitted>,
@@ -104,9 +104,9 @@ impl Partition {
                 timed_writes: RefCell::default(),
                 commits: RefCell::default(),
                 gate: RefCell::default(),
-                fetches: RefCell::default(),
-                stable_fetches: RefCell::default(),
-                watchers: RefCell::default(),
+                consumers: RefCell::default(),
+                stable_consumers: RefCell::default(),
+                followers: RefCell::default(),
                 uncommitted: RefCell::default(),
                 unstable: RefCell::default(),
                 moved: Notify::default(),
@@ -192,19 +192,27 @@ impl Partition {
         if !(Offset(0)..=self.high_watermark()).contains(&offset) {
             return Err(ResponseError::OffsetOutOfRange);
         }
-        self.watchers.borrow_mut().tell(self.id(), usize::MAX);
         self.log.advance_start(offset);
+        self.announce_start();
         Ok(offset)
     }
 
-    /// Does `work`, and tells the followers if it moved the start. They would otherwise hear only with the next write.
+    /// Does `work`, and tells the fetch sessions if it moved the start. They would otherwise hear only with the next write.
     pub(super) async fn announcing_start<T>(&self, work: impl Future<Output = T>) -> T {
         let before = self.log.start_offset();
         let outcome = work.await;
         if self.log.start_offset() > before {
-            self.watchers.borrow_mut().tell(self.id(), usize::MAX);
+            self.announce_start();
         }
         outcome
+    }
+
+    fn announce_start(&self) {
+        self.sessions().iter().for_each(|sessions| sessions.borrow_mut().tell(self.id(), usize::MAX));
+    }
+
+    fn sessions(&self) -> [&RefCell<Watchers>; 3] {
+        [&self.consumers, &self.stable_consumers, &self.followers]
     }
 
     /// The lowest start among the replicas that are up, once it is at least `offset`.
@@ -221,7 +229,7 @@ impl Partition {
         if grown_bytes > 0 {
             self.meter.on_written(grown_bytes);
             self.uncommitted.borrow_mut().on_written(end_offset, grown_bytes);
-            self.watchers.borrow_mut().tell(self.id(), grown_bytes);
+            self.followers.borrow_mut().tell(self.id(), grown_bytes);
         }
         match &mut *self.role.borrow_mut() {
             Role::Leader(leader) => leader.on_written(end_offset),
@@ -255,28 +263,28 @@ impl Partition {
             self.log.commit(after);
             while self.commits.borrow_mut().pop_satisfied(after).is_some() {}
             let grown_bytes = self.uncommitted.borrow_mut().on_committed(before..after).unwrap_or(usize::MAX);
-            self.fetches.borrow_mut().on_growth(grown_bytes);
-            self.credit_stable(before..after, stable_before..self.log.stable_offset(), grown_bytes);
+            self.consumers.borrow_mut().tell(self.id(), grown_bytes);
+            let stable_bytes = self.stable_growth(before..after, stable_before..self.log.stable_offset(), grown_bytes);
+            self.stable_consumers.borrow_mut().tell(self.id(), stable_bytes);
             // Followers need to hear of it at once only where consumers read from them.
             let urgency_bytes = if self.shard.node.config.replication.is_rack_aware { usize::MAX } else { 0 };
-            self.watchers.borrow_mut().tell(self.id(), urgency_bytes);
+            self.followers.borrow_mut().tell(self.id(), urgency_bytes);
         }
-        if let Some(start_offset) = start_offset {
+        if let Some(start_offset) = start_offset.filter(|offset| *offset > self.log.start_offset()) {
             self.log.advance_start(start_offset);
+            self.announce_start();
         }
         self.moved.wake_all();
     }
 
-    /// `committed` and `stable` are what the two offsets have just passed, and `grown_bytes` is the size of the first.
-    fn credit_stable(&self, committed: Range<Offset>, stable: Range<Offset>, grown_bytes: usize) {
+    /// The size of `stable`. It and `committed` are what the two offsets have just passed.
+    fn stable_growth(&self, committed: Range<Offset>, stable: Range<Offset>, committed_bytes: usize) -> usize {
         if stable == committed {
-            return self.stable_fetches.borrow_mut().on_growth(grown_bytes);
+            return committed_bytes;
         }
         let mut unstable = self.unstable.borrow_mut();
-        unstable.on_written(committed.end, grown_bytes.min(i32::MAX as usize));
-        if !stable.is_empty() {
-            self.stable_fetches.borrow_mut().on_growth(unstable.on_committed(stable).unwrap_or(usize::MAX));
-        }
+        unstable.on_written(committed.end, committed_bytes.min(i32::MAX as usize));
+        if stable.is_empty() { 0 } else { unstable.on_committed(stable).unwrap_or(usize::MAX) }
     }
 
     /// Fails the produces whose wait for replicas is over, and gives the earliest deadline of the others.
@@ -297,9 +305,7 @@ impl Partition {
 
     /// Has every fetch look again, because its answer has changed in some other way than by growth.
     pub(super) fn wake_readers(&self) {
-        self.fetches.borrow_mut().wake_all();
-        self.stable_fetches.borrow_mut().wake_all();
-        self.watchers.borrow_mut().dismiss(self.id());
+        self.sessions().iter().for_each(|sessions| sessions.borrow_mut().dismiss(self.id()));
         self.moved.wake_all();
     }
 }

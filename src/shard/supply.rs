@@ -94,7 +94,7 @@ impl Partition {
         // The reads before this one, and this one too, take time in which the leader may change.
         let still_leads = || self.check_leader_epoch(position.leader_epoch).and_then(|()| self.leader());
         let is_in_sync = still_leads()?.is_in_sync(replica.node);
-        self.watchers.borrow_mut().watch(&replica.feed);
+        self.followers.borrow_mut().watch(&replica.feed);
         let throttle = self.throttle(Side::Leader);
         let holding = throttle.as_ref().filter(|_| !is_in_sync && position.offset < self.log.end_offset());
         let allowed = match standing {

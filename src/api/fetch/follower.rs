@@ -219,6 +219,5 @@ fn is_left_out(result: &Result<Fetched, ResponseError>) -> bool {
 
 /// Whether the follower will send a new position after this.
 fn ends_wait(result: &Result<Fetched, ResponseError>) -> bool {
-    let is_plain = |fetched: &Fetched| fetched.detour.is_none() && fetched.records.size_bytes() == 0;
-    held_ms(result).is_none() && !result.as_ref().is_ok_and(is_plain)
+    held_ms(result).is_none() && !result.as_ref().is_ok_and(Fetched::is_plain)
 }

@@ -4,13 +4,12 @@ mod encode;
 mod follower;
 mod quota;
 mod session;
+mod watch;
 
 use std::cell::Cell;
-use std::future::poll_fn;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
-use std::task::Poll;
-use std::time::Duration;
+use std::pin::pin;
+use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
@@ -21,10 +20,10 @@ pub use session::FetchSessions;
 use self::encode::Reply;
 use self::follower::FollowerSession;
 use self::session::Session;
+use self::watch::Terms;
 use super::{Context, Output, Refusal, Request, decode};
 use crate::metrics::{self, Kind, Phase};
-use crate::purgatory::FetchWait;
-use crate::runtime::{self, Permit, lanes::Waiter};
+use crate::runtime::{self, Permit};
 use crate::security::{Operation, Resource};
 use crate::shard::{ByShard, Consumer, Fetched, Read};
 
@@ -81,7 +80,7 @@ pub async fn answer(
                 let limits = quota::narrow(context, limits);
                 let fetched = match is_impostor {
                     true => session.positions().map(|_| Err(ResponseError::TopicAuthorizationFailed)).collect(),
-                    false => fetch(context, &consumer, &session, limits, permit.as_ref()).await,
+                    false => fetch(context, &consumer, &mut session, limits, permit.as_ref()).await,
                 };
                 let is_sent = quota::admit(context, &fetched, &mut sessions.was_withheld);
                 reply.throttle_ms = context.delay_ms.get() as i32;
@@ -107,48 +106,45 @@ fn at_least_zero(number: i32) -> usize {
     usize::try_from(number).unwrap_or(0)
 }
 
-/// Cancels a wait however the fetch ends, a closed connection included.
-struct Parked(Arc<FetchWait>);
-
-impl Drop for Parked {
-    fn drop(&mut self) {
-        self.0.cancel();
-    }
-}
-
 async fn fetch(
     context: &Context,
     consumer: &Consumer,
-    session: &Session,
+    session: &mut Session,
     limits: Limits,
     permit: Option<&Permit>,
 ) -> Vec<Result<Fetched, ResponseError>> {
-    if limits.min_bytes > 0 && !limits.max_wait.is_zero() && !session.is_empty() {
-        let waiter = Waiter::default();
-        let waker = waiter.remote();
-        let parked = Parked(FetchWait::new(limits.min_bytes, move || waker.wake()));
-        let fetched = read(context, consumer, session, limits, Some(&parked.0)).await;
-        if fetched.iter().map(Fetched::credit_bytes).fold(0, usize::saturating_add) >= limits.min_bytes {
+    let mut may_wait = limits.min_bytes > 0 && !limits.max_wait.is_zero() && !session.is_empty();
+    let deadline = Instant::now() + limits.max_wait;
+    // A fetch may always be answered early, and must not sit on memory that others wait for.
+    let mut is_wanted = pin!(async {
+        Permit::until_wanted(permit).await;
+        false
+    });
+    loop {
+        let view = context.shard.view();
+        session.catch_up(&view, Terms::new(context.shard, &view, consumer, limits.min_bytes), may_wait).await;
+        drop(view);
+        let fetched = read(context, consumer, session, limits).await;
+        let missing_bytes = fetched.iter().map(Fetched::credit_bytes).fold(limits.min_bytes, usize::saturating_sub);
+        if missing_bytes == 0 || !may_wait {
             return fetched;
         }
-        drop(fetched);
-        let over = poll_fn(|context| {
-            waiter.register(context);
-            if parked.0.is_over() { Poll::Ready(()) } else { Poll::Pending }
-        });
-        // A fetch may always be answered early, and must not sit on memory that others wait for.
-        metrics::parked(runtime::timeout(limits.max_wait, over.or(Permit::until_wanted(permit)))).await;
+        session.set_aside(fetched).await;
+        let grown = async {
+            session.watch().expect("a fetch that may wait has one").until_grown_by(missing_bytes).await;
+            true
+        };
+        let wait = runtime::timeout(deadline.saturating_duration_since(Instant::now()), is_wanted.as_mut().or(grown));
+        may_wait = metrics::parked(wait).await == Some(true) && Instant::now() < deadline;
     }
-    read(context, consumer, session, limits, None).await
 }
 
-/// Gives one result for each of the session's partitions, in its order. The client's rights are checked each time.
+/// Gives one result for each of the session's positions, in order. The client's rights are checked each time.
 async fn read(
     context: &Context,
     consumer: &Consumer,
     session: &Session,
     limits: Limits,
-    wait: Option<&Arc<FetchWait>>,
 ) -> Vec<Result<Fetched, ResponseError>> {
     let mut results = Vec::new();
     let mut reads = ByShard::default();
@@ -170,9 +166,9 @@ async fn read(
     }
     drop(view);
     let ask = |(owner, reads)| {
-        let (consumer, wait) = (consumer.clone(), wait.cloned());
+        let (consumer, feed) = (consumer.clone(), session.watch().map(|watch| watch.feed.clone()));
         shard.on(owner, move |owner| {
-            metrics::in_phase(Phase::Fetch, owner.read_all(consumer, reads, limits.max_bytes, wait))
+            metrics::in_phase(Phase::Fetch, owner.read_all(consumer, reads, limits.max_bytes, feed))
         })
     };
     for answers in reads.into_iter().map(ask).collect::<Vec<_>>() {

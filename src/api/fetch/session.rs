@@ -1,13 +1,15 @@
 //! Fetch sessions (KIP-227): the partitions that a client keeps asking for, and what it was last told of each.
 //!
-//! A session belongs to its connection and ends with it. A client that reconnects is told that its session
-//! is gone, which the protocol allows at any time, and starts another.
+//! - A session belongs to its connection and ends with it. A client that reconnects is told that its session
+//!   is gone, which the protocol allows at any time, and starts another.
+//! - A fetch reads only the partitions that are due, so its cost follows those that changed. One is due until it has
+//!   been read to its end and the client knows all of that, and again once it reports a change.
 
-use std::collections::VecDeque;
+use std::collections::hash_map::Entry::{Occupied, Vacant};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
-use indexmap::IndexMap;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::FetchPartition;
@@ -15,6 +17,7 @@ use uuid::Uuid;
 
 use super::at_least_zero;
 use super::follower::FollowerSession;
+use super::watch::{Terms, Watch};
 use crate::api::Named;
 use crate::runtime::{self, Permit};
 use crate::shard::{Fetched, Placed, Position, SessionRoom, View};
@@ -22,7 +25,7 @@ use crate::types::{LeaderEpoch, Offset};
 
 /// Real clients keep one.
 const SESSIONS_PER_CONNECTION_MAX: usize = 4;
-/// What one partition takes in a session, with a share of its topic's name.
+/// What one partition takes in a session and on its owner, beside its topic's name.
 const ENTRY_BYTES: usize = 256;
 pub const NEW_SESSION_EPOCH: i32 = 0;
 pub const NO_SESSION_EPOCH: i32 = -1;
@@ -55,6 +58,10 @@ impl TopicKey {
         self.named().find(view)
     }
 
+    fn entry_bytes(&self) -> usize {
+        ENTRY_BYTES + if let Self::Name(_, name) = self { name.len() } else { 0 }
+    }
+
     pub fn named(&self) -> Named<'_> {
         match self {
             Self::Name(_, name) => Named::ByName(name),
@@ -74,9 +81,21 @@ pub fn position_of(partition: &FetchPartition) -> Position {
 
 struct Entry {
     position: Position,
-    /// The high watermark and start offset in the last reply.
+    /// Its place in the order of serving.
+    rank: u64,
+    /// The offsets in the last reply.
     reported: Option<[Offset; 3]>,
-    was_served: bool,
+}
+
+impl Entry {
+    fn is_news(&self, result: &Result<Fetched, ResponseError>) -> bool {
+        !result.as_ref().is_ok_and(|fetched| fetched.is_plain() && self.reported == Some(fetched.offsets()))
+    }
+}
+
+/// Whether the partition will have nothing to say until it changes.
+fn is_at_end(result: &Result<Fetched, ResponseError>) -> bool {
+    result.as_ref().is_ok_and(|fetched| fetched.is_plain() && !fetched.records.has_more)
 }
 
 /// What makes a session outlive its request.
@@ -87,9 +106,15 @@ struct Lease {
     memory: Option<Permit>,
 }
 
-/// The partitions of one fetch, in the order in which they are served.
+/// The partitions of one fetch.
+#[derive(Default)]
 pub struct Session {
-    entries: IndexMap<PartitionKey, Entry>,
+    entries: HashMap<PartitionKey, Entry>,
+    entries_bytes: usize,
+    /// By rank.
+    due: BTreeMap<u64, PartitionKey>,
+    last_rank: u64,
+    watch: Option<Watch>,
     uses_topic_ids: bool,
     is_incremental: bool,
     lease: Option<Lease>,
@@ -117,7 +142,7 @@ impl FetchSessions {
             place.and_then(|place| self.sessions.remove(place));
             let slot = (request.session_epoch == NEW_SESSION_EPOCH).then(|| room.slots.try_reserve(1)).flatten();
             let lease = slot.map(|slot| Lease { id: fastrand::i32(1..), next_epoch: 0, _slot: slot, memory: None });
-            Session { entries: IndexMap::new(), uses_topic_ids, is_incremental: false, lease }
+            Session { uses_topic_ids, lease, ..Session::default() }
         } else {
             let place = place.ok_or(ResponseError::FetchSessionIdNotFound)?;
             self.sessions[place].check_next(request.session_epoch, uses_topic_ids)?;
@@ -153,8 +178,45 @@ impl Session {
         self.entries.is_empty()
     }
 
+    pub fn watch(&self) -> Option<&Watch> {
+        self.watch.as_ref()
+    }
+
+    /// Marks as due what has changed since the last call. Only a fetch that `may_wait` or goes on needs to know.
+    pub async fn catch_up(&mut self, view: &View, terms: Terms, may_wait: bool) {
+        if let Some(watch) = self.watch.as_ref().filter(|watch| watch.terms == terms) {
+            for (step, id) in watch.feed.take().into_iter().enumerate() {
+                let Ok(placed) = view.by_id(id.topic.0) else { continue };
+                let key = (TopicKey::new(self.uses_topic_ids, &placed.topic.name, id.topic.0), id.index);
+                if let Some(entry) = self.entries.get(&key) {
+                    self.due.insert(entry.rank, key);
+                }
+                runtime::yield_at_step(step).await;
+            }
+            return;
+        }
+        self.watch = (may_wait || self.lease.is_some()).then(|| Watch::new(terms));
+        if self.due.len() < self.entries.len() {
+            for (step, (key, entry)) in self.entries.iter().enumerate() {
+                self.due.insert(entry.rank, key.clone());
+                runtime::yield_at_step(step).await;
+            }
+        }
+    }
+
+    /// The partitions that are due, in the order in which they are served.
     pub fn positions(&self) -> impl Iterator<Item = (&PartitionKey, &Position)> {
-        self.entries.iter().map(|(key, entry)| (key, &entry.position))
+        self.due.values().map(|key| (key, &self.entries[key].position))
+    }
+
+    /// Takes one result for each position, of a fetch that will wait and read again.
+    pub async fn set_aside(&mut self, results: Vec<Result<Fetched, ResponseError>>) {
+        for (step, ((rank, key), result)) in std::mem::take(&mut self.due).into_iter().zip(results).enumerate() {
+            if !is_at_end(&result) || self.entries[&key].is_news(&result) {
+                self.due.insert(rank, key);
+            }
+            runtime::yield_at_step(step).await;
+        }
     }
 
     /// Picks, from one result for each position, those that the client does not know yet.
@@ -163,19 +225,21 @@ impl Session {
         results: Vec<Result<Fetched, ResponseError>>,
     ) -> Vec<(PartitionKey, Result<Fetched, ResponseError>)> {
         let mut selected = Vec::new();
-        for (step, ((key, entry), result)) in self.entries.iter_mut().zip(results).enumerate() {
-            let fetched = result.as_ref().ok();
-            let offsets = fetched.map(Fetched::offsets);
-            entry.was_served = fetched.is_some_and(|fetched| fetched.records.size_bytes() > 0);
-            let is_plain = fetched.is_some_and(|fetched| fetched.detour.is_none());
-            if std::mem::replace(&mut entry.reported, offsets) != offsets || entry.was_served || !is_plain {
-                selected.push((key.clone(), result));
+        for (step, (key, result)) in std::mem::take(&mut self.due).into_values().zip(results).enumerate() {
+            let entry = self.entries.get_mut(&key).expect("what is due has an entry");
+            // Those that were served go last, so that `max_bytes` starves nobody.
+            if self.is_incremental && result.as_ref().is_ok_and(|fetched| fetched.records.size_bytes() > 0) {
+                self.last_rank += 1;
+                entry.rank = self.last_rank;
+            }
+            if self.lease.is_some() && !is_at_end(&result) {
+                self.due.insert(entry.rank, key.clone());
+            }
+            if entry.is_news(&result) {
+                entry.reported = result.as_ref().ok().map(Fetched::offsets);
+                selected.push((key, result));
             }
             runtime::yield_at_step(step).await;
-        }
-        // Those that were served go last, so that `max_bytes` starves nobody.
-        if self.is_incremental && !self.entries.values().is_sorted_by_key(|entry| entry.was_served) {
-            self.entries.sort_by(|_, left, _, right| left.was_served.cmp(&right.was_served));
         }
         selected
     }
@@ -197,25 +261,36 @@ impl Session {
         for topic in &request.topics {
             let topic_key = key(&topic.topic, topic.topic_id);
             for partition in &topic.partitions {
-                let position = position_of(partition);
-                let entry = self.entries.entry((topic_key.clone(), partition.partition));
-                entry.or_insert(Entry { position, reported: None, was_served: false }).position = position;
+                self.ask((topic_key.clone(), partition.partition), position_of(partition));
                 step += 1;
                 runtime::yield_at_step(step).await;
             }
         }
-        if self.is_incremental && !request.forgotten_topics_data.is_empty() {
-            let mut forgotten = std::collections::HashSet::new();
-            for topic in &request.forgotten_topics_data {
-                let topic_key = key(&topic.topic, topic.topic_id);
-                for index in &topic.partitions {
-                    forgotten.insert((topic_key.clone(), *index));
-                    step += 1;
-                    runtime::yield_at_step(step).await;
+        let is_incremental = self.is_incremental;
+        for topic in request.forgotten_topics_data.iter().filter(|_| is_incremental) {
+            let topic_key = key(&topic.topic, topic.topic_id);
+            for index in &topic.partitions {
+                if let Some(entry) = self.entries.remove(&(topic_key.clone(), *index)) {
+                    self.entries_bytes -= topic_key.entry_bytes();
+                    self.due.remove(&entry.rank);
                 }
+                step += 1;
+                runtime::yield_at_step(step).await;
             }
-            self.entries.retain(|key, _| !forgotten.contains(key));
         }
+    }
+
+    fn ask(&mut self, key: PartitionKey, position: Position) {
+        let entry = match self.entries.entry(key.clone()) {
+            Occupied(known) => known.into_mut(),
+            Vacant(new) => {
+                self.entries_bytes += key.0.entry_bytes();
+                self.last_rank += 1;
+                new.insert(Entry { position, rank: self.last_rank, reported: None })
+            }
+        };
+        entry.position = position;
+        self.due.insert(entry.rank, key);
     }
 
     /// Moves on to the next epoch, or gives the session up if it is empty or there is no memory for it.
@@ -223,8 +298,9 @@ impl Session {
         let Some(lease) = &mut self.lease else { return Ok(()) };
         lease.next_epoch = lease.next_epoch.checked_add(1).unwrap_or(1);
         lease.memory = None;
-        let name_bytes = |(topic, _): &PartitionKey| if let TopicKey::Name(_, name) = topic { name.len() } else { 0 };
-        lease.memory = room.memory.try_reserve(self.entries.keys().map(|key| ENTRY_BYTES + name_bytes(key)).sum());
+        // The table keeps the room of partitions that were forgotten.
+        let vacant_bytes = (self.entries.capacity() - self.entries.len()) * size_of::<(PartitionKey, Entry)>();
+        lease.memory = room.memory.try_reserve(self.entries_bytes + vacant_bytes);
         if lease.memory.is_none() && self.is_incremental {
             return Err(ResponseError::FetchSessionIdNotFound);
         }
