@@ -4,6 +4,7 @@
 
 pub mod api;
 pub mod broker;
+pub mod checksum;
 pub mod cli;
 pub mod client;
 pub mod config;

@@ -2,6 +2,7 @@
 //!
 //! They carry no producer id, so no broker takes a replay for a duplicate.
 
+use crc_fast::crc32_iscsi as crc32c;
 use std::time::SystemTime;
 
 use bytes::{BufMut, Bytes};
@@ -55,7 +56,7 @@ pub fn build_with(keys: impl ExactSizeIterator<Item = Option<u64>>, value_bytes:
     let mut counted = Vec::new();
     counted.put_i32(-1); // Leader epoch.
     counted.put_u8(MAGIC);
-    counted.put_u32(crc32c::crc32c(&checked));
+    counted.put_u32(crc32c(&checked));
     counted.extend(checked);
 
     let mut batch = Vec::new();
@@ -73,7 +74,7 @@ pub fn in_transaction(batch: &[u8], producer_id: i64, epoch: i16) -> Bytes {
     producer.put_i64(producer_id);
     producer.put_i16(epoch);
     producer.put_i32(0); // First sequence.
-    let crc = crc32c::crc32c(&batch[ATTRIBUTES_AT..]);
+    let crc = crc32c(&batch[ATTRIBUTES_AT..]);
     (&mut batch[CRC_AT..]).put_u32(crc);
     batch.into()
 }

@@ -8,6 +8,8 @@ use std::io;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::checksum::crc32c;
+
 /// One kind of file, and the version of it that this build reads and writes.
 pub(super) struct Envelope {
     pub magic: [u8; 4],
@@ -18,7 +20,7 @@ impl Envelope {
     pub fn encode(&self, value: &impl Serialize) -> Vec<u8> {
         let header = [&self.magic[..], &[0; 4], &self.version.to_be_bytes()].concat();
         let mut bytes = postcard::to_extend(value, header).expect("plain data always encodes");
-        let checksum = crc32c::crc32c(&bytes[8..]);
+        let checksum = crc32c(&bytes[8..]);
         bytes[4..8].copy_from_slice(&checksum.to_be_bytes());
         bytes
     }
@@ -39,7 +41,7 @@ impl Envelope {
     fn unwrap<'a>(&self, bytes: &'a [u8]) -> Option<(u16, &'a [u8])> {
         let (checksum, covered) = bytes.strip_prefix(&self.magic)?.split_first_chunk()?;
         let (version, body) = covered.split_first_chunk()?;
-        (u32::from_be_bytes(*checksum) == crc32c::crc32c(covered)).then_some((u16::from_be_bytes(*version), body))
+        (u32::from_be_bytes(*checksum) == crc32c(covered)).then_some((u16::from_be_bytes(*version), body))
     }
 }
 

@@ -3,6 +3,7 @@
 //! It is text, so that an operator can read it. Its first line gives the format version of the whole folder, and its
 //! last a CRC-32C of the lines before.
 
+use crate::checksum::crc32c;
 use crate::types::{DirectoryId, NodeId};
 
 /// The version of a log folder's layout.
@@ -27,7 +28,7 @@ impl Identity {
         let lines = format!(
             "version={FORMAT_VERSION}\nnode.id={node_id}\ndirectory.id={directory_id}\ncluster.id={cluster_id}\n"
         );
-        format!("{lines}checksum={:08x}\n", crc32c::crc32c(lines.as_bytes()))
+        format!("{lines}checksum={:08x}\n", crc32c(lines.as_bytes()))
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {

@@ -15,6 +15,7 @@ use super::index::{Extent, OFFSET_ENTRY_BYTES, OffsetEntry, SegmentIndex, TIME_E
 use super::names::FileKind;
 use super::partition_dir::PartitionDir;
 use super::walk::{Checksums, Walk};
+use crate::checksum::crc32c;
 use crate::types::Offset;
 
 const SUMMARY: Envelope = Envelope { magic: *b"RWSM", version: 1 };
@@ -38,7 +39,7 @@ impl Summary {
     /// Reads the indexes, if they are the ones that this summary was written for.
     pub fn load_index(&self, directory: &Directory) -> io::Result<Option<SegmentIndex>> {
         let read = |kind: FileKind, checksum| -> io::Result<_> {
-            Ok(directory.read(&kind.name(self.base_offset))?.filter(|bytes| crc32c::crc32c(bytes) == checksum))
+            Ok(directory.read(&kind.name(self.base_offset))?.filter(|bytes| crc32c(bytes) == checksum))
         };
         let Some(offsets) = read(FileKind::OffsetIndex, self.offsets_checksum)? else { return Ok(None) };
         let Some(times) = read(FileKind::TimeIndex, self.times_checksum)? else { return Ok(None) };
@@ -97,8 +98,8 @@ impl SegmentIndex {
         let summary = SUMMARY.encode(&Summary {
             base_offset: self.base_offset,
             extent: self.extent,
-            offsets_checksum: crc32c::crc32c(&offsets),
-            times_checksum: crc32c::crc32c(&times),
+            offsets_checksum: crc32c(&offsets),
+            times_checksum: crc32c(&times),
         });
         [(FileKind::OffsetIndex, offsets), (FileKind::TimeIndex, times), (FileKind::Summary, summary)]
             .iter()

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use super::file::SegmentFile;
 use super::index::SegmentIndex;
+use crate::checksum::crc32c_append;
 use crate::record::{Batch, BatchHeader, HEADER_BYTES, MARKER_MAX_BYTES, Marker};
 
 /// The first read is small, because a small log may be followed by megabytes of preallocated zeros.
@@ -126,7 +127,7 @@ impl<'a> Walk<'a> {
         while done_bytes < batch_bytes {
             let bytes = self.bytes_at(self.position + done_bytes as u64, 1)?;
             let piece = &bytes[..bytes.len().min(batch_bytes - done_bytes)];
-            computed = crc32c::crc32c_append(computed, piece);
+            computed = crc32c_append(computed, piece);
             done_bytes += piece.len();
         }
         Ok(computed == u32::from_be_bytes(stored))

@@ -20,6 +20,7 @@ use std::path::{Path, PathBuf};
 use bytes::{Buf, BufMut};
 
 use super::QuorumError;
+use crate::checksum::{crc32c, crc32c_append};
 
 pub(super) const FILE_NAME: &str = "metadata.log";
 const OWNER_ONLY: u32 = 0o600;
@@ -119,7 +120,7 @@ impl Journal {
             let start = bytes.len();
             bytes.put_u32(u32::try_from(payload.len()).expect("the controller's limits keep the metadata far smaller"));
             bytes.put_u64(self.synced_bytes);
-            bytes.put_u32(crc32c::crc32c(payload));
+            bytes.put_u32(crc32c(payload));
             bytes.put_u32(header_checksum(self.size_bytes + start as u64, &bytes[start..]));
             bytes.put_slice(payload);
         }
@@ -173,12 +174,12 @@ fn frame_at(bytes: &[u8], position: usize) -> Option<Frame<'_>> {
     }
     let payload = rest.get(..fields.get_u32() as usize)?;
     let synced_bytes = fields.get_u64();
-    (crc32c::crc32c(payload) == fields.get_u32()).then_some(Frame { payload, synced_bytes })
+    (crc32c(payload) == fields.get_u32()).then_some(Frame { payload, synced_bytes })
 }
 
 /// Covers the position, so that a frame which turns up anywhere else is not believed.
 fn header_checksum(position: u64, fields: &[u8]) -> u32 {
-    crc32c::crc32c_append(crc32c::crc32c(&position.to_be_bytes()), fields)
+    crc32c_append(crc32c(&position.to_be_bytes()), fields)
 }
 
 fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> QuorumError {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Message;
+use crate::checksum::crc32c;
 use crate::transport::Failure;
 
 const MAGIC: [u8; 8] = *b"RINGPEER";
@@ -133,7 +134,7 @@ pub fn encode_frame(message: &Message) -> Result<Vec<u8>, WireError> {
         return Err(WireError::TooLarge { size_bytes: payload.len(), limit_bytes: FRAME_MAX_BYTES });
     }
     header[..4].copy_from_slice(&(payload.len() as u32).to_be_bytes());
-    header[4..].copy_from_slice(&crc32c::crc32c(payload).to_be_bytes());
+    header[4..].copy_from_slice(&crc32c(payload).to_be_bytes());
     Ok(frame)
 }
 
@@ -155,7 +156,7 @@ pub fn read_frame(
     let share = share.ok_or(WireError::Crowded)?;
     let mut payload = vec![0; size_bytes];
     reader.read_exact(&mut payload)?;
-    match (crc32c::crc32c(&payload) == checksum).then(|| postcard::take_from_bytes(&payload)) {
+    match (crc32c(&payload) == checksum).then(|| postcard::take_from_bytes(&payload)) {
         Some(Ok((message, []))) => Ok((message, share)),
         _ => Err(WireError::Garbled),
     }
@@ -215,7 +216,7 @@ mod tests {
         for _ in 0..20_000 {
             let noise = (0..random.usize(..40)).map(|_| if random.u8(..8) == 0 { 0xff } else { random.u8(..16) });
             let payload: Vec<u8> = start.iter().copied().chain(noise).collect();
-            let header = [payload.len() as u32, crc32c::crc32c(&payload)].map(u32::to_be_bytes).concat();
+            let header = [payload.len() as u32, crc32c(&payload)].map(u32::to_be_bytes).concat();
             let _ = read(&[header, payload].concat());
         }
     }

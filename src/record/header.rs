@@ -8,6 +8,7 @@ use std::fmt;
 use bytes::BufMut;
 
 use super::FormatError;
+use crate::checksum::crc32c;
 use crate::types::{LeaderEpoch, Offset, ProducerId};
 
 /// The size of a batch that holds no records.
@@ -119,7 +120,7 @@ impl BatchHeader {
         out.put_i16(self.producer_epoch);
         out.put_i32(self.base_sequence);
         out.put_i32(self.record_count);
-        let crc = crc32c::crc32c(&batch[CRC_END..]);
+        let crc = crc32c(&batch[CRC_END..]);
         batch[CRC_AT..CRC_END].copy_from_slice(&crc.to_be_bytes());
     }
 
@@ -238,7 +239,7 @@ pub(super) fn verify_checksum(batch: &[u8]) -> Result<(), FormatError> {
         return Err(FormatError::Truncated { needed_bytes: HEADER_BYTES, present_bytes: batch.len() });
     };
     let stored = u32::from_be_bytes(field(header, CRC_AT));
-    let computed = crc32c::crc32c(&batch[CRC_END..]);
+    let computed = crc32c(&batch[CRC_END..]);
     if stored == computed { Ok(()) } else { Err(FormatError::Checksum { stored, computed }) }
 }
 
