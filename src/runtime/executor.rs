@@ -11,7 +11,7 @@ use glommio::timer::Timer;
 use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, getrlimit};
 
-use super::{machine, scheduling, slices};
+use super::{barrier, machine, scheduling, slices};
 
 pub use glommio::Task;
 
@@ -75,6 +75,7 @@ fn make_executor(cpu: usize) -> io::Result<LocalExecutor> {
     // glommio's own pinning reads a CPU list that ignores the affinity mask.
     machine::pin_thread(&[cpu])?;
     scheduling::run_at_once_when_woken();
+    barrier::skip_barrier_before_sleep();
     let builder = LocalExecutorBuilder::new(Placement::Unbound);
     Ok(builder.preempt_timer(WAIT_MAX).io_memory(REGISTERED_BYTES).make()?)
 }

@@ -2,6 +2,7 @@
 //!
 //! This is the only importer of glommio, and the home of `unsafe`.
 
+mod barrier;
 mod budget;
 mod clocks;
 mod executor;
