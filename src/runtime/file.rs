@@ -1,10 +1,8 @@
-//! File calls. A shard may make them itself, because they do not wait for the disk, unless their comment says so.
+//! File calls that a shard may make itself, because they do not wait for the disk.
 
-use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
-use std::sync::LazyLock;
 
 use glommio::io::{DmaFile, OpenOptions};
 use rustix::io::{Errno, ReadWriteFlags};
@@ -72,20 +70,6 @@ pub fn start_writeback(file: impl AsFd, position: u64, size_bytes: u64) {
     let descriptor = file.as_fd().as_raw_fd();
     // SAFETY: the call takes no pointer, and the descriptor is open.
     unsafe { libc::sync_file_range(descriptor, position as _, size_bytes as _, libc::SYNC_FILE_RANGE_WRITE) };
-}
-
-/// Reads a range into the page cache, and copies none of it. This one is for helper threads.
-///
-/// Unlike `readahead`, it waits for the bytes, and the kernel goes on reading ahead in large folios.
-pub fn bring_into_cache(file: impl AsFd, mut position: u64, size_bytes: u64) -> io::Result<()> {
-    static SINK: LazyLock<Option<File>> = LazyLock::new(|| File::options().write(true).open("/dev/null").ok());
-    let (sink, end) = (SINK.as_ref().ok_or(io::ErrorKind::Unsupported)?, position + size_bytes);
-    while let left_bytes @ 1.. = (end - position) as usize {
-        if rustix::fs::sendfile(sink, &file, Some(&mut position), left_bytes)? == 0 {
-            break;
-        }
-    }
-    Ok(())
 }
 
 /// A file that is written through the ring, past the page cache.

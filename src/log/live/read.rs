@@ -22,12 +22,10 @@ use crate::record;
 use crate::runtime::{self, Budget, LogThrottle, Permit, file};
 use crate::types::Offset;
 
-/// Up to this size a range is copied, which costs less than the calls and packets that `sendfile` adds.
-const COPY_MAX_BYTES: usize = 64 << 10;
+/// Up to this size a range is copied, which costs less than a `sendfile` call of its own.
+const COPY_MAX_BYTES: usize = 16 << 10;
 /// The most that one partition reads from the disk for one fetch, unless its first batch is larger.
 const DISK_READ_MAX_BYTES: usize = 4 << 20;
-/// For the batches between an index entry and the first that is wanted.
-const PREFETCH_SLACK_BYTES: usize = 64 << 10;
 /// A fetch that finds no memory for this long is answered without the partition's records.
 const MEMORY_WAIT_MAX: Duration = Duration::from_millis(100);
 
@@ -105,7 +103,6 @@ impl Log {
             Reader::Follower => (Offset(i64::MAX), self.storage.limits.for_peers),
         };
         let mut wanted = Wanted { offset, until, max_bytes, at_least_one, memory };
-        let mut may_prefetch = self.dir.folder().io_mode == IoMode::PageCache;
         loop {
             let (base_offset, next_base) = {
                 let mut state = self.state.borrow_mut();
@@ -133,11 +130,6 @@ impl Log {
             let found = match self.with_segment(base_offset, |segment| self.try_read(segment, wanted)).await? {
                 None => continue,
                 Some(Attempt::Read(found)) => found,
-                Some(Attempt::OnDisk(file, span, _)) if may_prefetch && self.may_lend_file() => {
-                    (may_prefetch, wanted.max_bytes) = (false, wanted.max_bytes.min(DISK_READ_MAX_BYTES));
-                    Box::pin(self.prefetch(file, span, wanted.max_bytes)).await;
-                    continue;
-                }
                 Some(Attempt::OnDisk(file, span, lease)) => Box::pin(self.read_disk(file, span, lease, wanted)).await?,
             };
             match (found, next_base) {
@@ -235,13 +227,6 @@ impl Log {
             has_more: end < written_bytes,
             is_backlog: false,
         }))
-    }
-
-    /// Brings what a read will need into the page cache, from where it is sent without a copy.
-    async fn prefetch(&self, file: Arc<SegmentFile>, span: Range<u64>, max_bytes: usize) {
-        let size_bytes = (span.end - span.start).min((max_bytes + PREFETCH_SLACK_BYTES) as u64);
-        // After a failure the range is not in the cache, and reading it in the other way reports the cause.
-        let _ = self.dir.disk().reads.run(move || file::bring_into_cache(&*file, span.start, size_bytes)).await;
     }
 
     async fn read_disk(
