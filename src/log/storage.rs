@@ -22,7 +22,7 @@ use crate::runtime::{self, Budget, Pool};
 /// The watch looks again after this much was written, or after a second.
 const MEASURE_EVERY_BYTES: u64 = 32 << 20;
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
-const REPORT_EVERY_BYTES: u64 = 1 << 20;
+const REPORT_EVERY_BYTES: u64 = 256 << 10;
 const REPORT_ALL_BELOW_BYTES: i64 = 1 << 30;
 /// Produces stop being read this far below the amount of dirty pages at which the kernel would block a shard.
 const DIRTY_MARGIN_BYTES: u64 = 3 * MEASURE_EVERY_BYTES;

@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use rustc_hash::FxHashMap;
+
 use crate::types::PartitionId;
 
 /// The changes that one session has yet to look at. Every shard that owns one of its partitions adds to it.
@@ -54,11 +56,12 @@ impl Feed {
     }
 }
 
-/// The sessions that follow one partition. Those that have ended are swept out before the list grows.
+/// The sessions that follow one partition, by the address of their feed. Those that have ended are swept out before
+/// the table grows.
 ///
 /// A follower that has reconnected has two for a moment, and the old one may be the last to read.
 #[derive(Default)]
-pub struct Watchers(Vec<Watcher>);
+pub struct Watchers(FxHashMap<usize, Watcher>);
 
 struct Watcher {
     feed: Weak<Feed>,
@@ -70,20 +73,26 @@ struct Watcher {
 impl Watchers {
     /// Has `feed` told of whatever changes from now on.
     pub fn watch(&mut self, feed: &Arc<Feed>) {
-        match self.0.iter_mut().find(|watcher| watcher.feed.as_ptr() == Arc::as_ptr(feed)) {
-            Some(watcher) => watcher.told_bytes = None,
-            None => {
-                if self.0.len() == self.0.capacity() {
-                    self.0.retain(|watcher| watcher.feed.strong_count() > 0);
-                }
-                self.0.push(Watcher { feed: Arc::downgrade(feed), counts_bytes: feed.counts_bytes, told_bytes: None });
-            }
+        let address = Arc::as_ptr(feed).addr();
+        if let Some(watcher) = self.0.get_mut(&address) {
+            watcher.told_bytes = None;
+            return;
         }
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, watcher| watcher.feed.strong_count() > 0);
+            self.0.reserve(self.0.len());
+        }
+        let counts_bytes = feed.counts_bytes;
+        self.0.insert(address, Watcher { feed: Arc::downgrade(feed), counts_bytes, told_bytes: None });
+    }
+
+    pub fn has_any(&self) -> bool {
+        self.0.values().any(|watcher| watcher.feed.strong_count() > 0)
     }
 
     /// Reports a change that counts as `size_bytes`. One of no size goes along with the session's next reply.
     pub fn tell(&mut self, partition: PartitionId, size_bytes: usize) {
-        for Watcher { feed, counts_bytes, told_bytes } in &mut self.0 {
+        for Watcher { feed, counts_bytes, told_bytes } in self.0.values_mut() {
             if told_bytes.is_none_or(|told_bytes| size_bytes > 0 && (told_bytes == 0 || *counts_bytes)) {
                 match feed.upgrade() {
                     Some(feed) => feed.add(told_bytes.is_none().then_some(partition), size_bytes),
@@ -139,6 +148,9 @@ mod tests {
         watchers.tell(partition, 10);
         assert_eq!(feed.take(), [partition]);
         assert!(watchers.0.len() <= 4, "sessions that have ended do not pile up");
+        assert!(watchers.has_any());
+        drop(feed);
+        assert!(!watchers.has_any());
     }
 
     #[test]

@@ -12,7 +12,7 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_dat
 /// The low half of the first argument.
 const COMMAND_AT: usize = offset_of!(seccomp_data, args) + if cfg!(target_endian = "big") { 4 } else { 0 };
 
-/// For this thread and those that it starts. Where filters are forbidden the barrier stays, which only costs time.
+/// For this thread and those that it starts. Where the call is refused the barrier stays, which only costs time.
 pub(super) fn skip_barrier_before_sleep() {
     let step = |code: u32, k: u32, jf: u8| sock_filter { code: code as u16, jt: 0, jf, k };
     let load = |position: usize| step(BPF_LD | BPF_W | BPF_ABS, position as u32, 0);

@@ -1,7 +1,7 @@
 //! A share of `ringway.memory.bytes`, which all shards draw on.
 //!
 //! What a thread gives back waits in a pocket of its own for its next reservation, so that in a steady state no two
-//! shards write to the same cache line. The pockets are emptied before anyone is refused.
+//! shards write to the same cache line. The pockets are emptied before anyone is refused what they need.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -19,8 +19,8 @@ const SMALL_BYTES: usize = 64 << 10;
 const SHORTAGE_LASTS_MS: u64 = 1000;
 
 const POCKETS: usize = 64;
-/// A pocket is emptied when it holds more than this.
-const POCKET_MAX_BYTES: usize = 8 << 20;
+/// A pocket is emptied when it holds more than one part in this many of the budget.
+const POCKET_MAX_SHARE: usize = 4 * POCKETS;
 
 pub struct Budget {
     limit_bytes: usize,
@@ -68,7 +68,7 @@ impl Budget {
             size_bytes if size_bytes <= LARGE_BYTES => self.limit_bytes / 16,
             _ => self.limit_bytes / 8,
         };
-        let permit = self.reserve_below(self.limit_bytes - spared_bytes, size_bytes);
+        let permit = self.reserve_below(self.limit_bytes - spared_bytes, size_bytes, &self.pockets);
         if permit.is_none() {
             self.short_until_ms.store(now().monotonic_ms + SHORTAGE_LASTS_MS, Relaxed);
         }
@@ -77,7 +77,8 @@ impl Budget {
 
     /// Reserves memory that only makes things faster. It comes from the first third of the budget.
     pub fn try_reserve_spare(&'static self, size_bytes: usize) -> Option<Permit> {
-        self.reserve_below(self.limit_bytes / 3, size_bytes)
+        // A full cache is refused all the time, and must not empty the other threads' pockets for that.
+        self.reserve_below(self.limit_bytes / 3, size_bytes, std::slice::from_ref(self.pocket()))
     }
 
     /// Waits for room. What could never fit counts as half the budget, so that it goes through alone.
@@ -103,12 +104,12 @@ impl Budget {
         now().monotonic_ms < self.short_until_ms.load(Relaxed)
     }
 
-    fn reserve_below(&'static self, ceiling_bytes: usize, size_bytes: usize) -> Option<Permit> {
+    fn reserve_below(&'static self, ceiling_bytes: usize, size_bytes: usize, pockets: &[Line]) -> Option<Permit> {
         let grow = |taken: usize| taken.checked_add(size_bytes).filter(|total| *total <= ceiling_bytes);
         let take = || self.taken_bytes.0.fetch_update(Relaxed, Relaxed, grow).is_ok();
         let is_pocketed = self.taken_bytes.0.load(Relaxed) <= ceiling_bytes && self.take_from_pocket(size_bytes);
         let is_granted = is_pocketed || take() || {
-            self.pockets.iter().for_each(|pocket| self.empty(pocket));
+            pockets.iter().for_each(|pocket| self.empty(pocket));
             take()
         };
         is_granted.then(|| Permit { budget: self, size_bytes })
@@ -126,7 +127,7 @@ impl Budget {
 
     fn give_back(&self, size_bytes: usize) {
         let pocket = self.pocket();
-        if pocket.0.fetch_add(size_bytes, Relaxed) + size_bytes > POCKET_MAX_BYTES {
+        if pocket.0.fetch_add(size_bytes, Relaxed) + size_bytes > self.limit_bytes / POCKET_MAX_SHARE {
             self.empty(pocket);
         }
     }
@@ -206,7 +207,9 @@ mod tests {
             for seed in 0..4 {
                 let (mut random, held_bytes) = (fastrand::Rng::with_seed(seed), &held_bytes);
                 scope.spawn(move || {
-                    for size_bytes in std::iter::repeat_with(|| random.usize(..MIB / 2)).take(20_000) {
+                    for size_bytes in
+                        std::iter::repeat_with(|| random.usize(..MIB / 2) >> random.u32(..10)).take(20_000)
+                    {
                         if let Some(_permit) = budget.try_reserve(size_bytes) {
                             assert!(held_bytes.fetch_add(size_bytes, Relaxed) + size_bytes <= MIB);
                             held_bytes.fetch_sub(size_bytes, Relaxed);
@@ -218,6 +221,16 @@ mod tests {
         assert_eq!(budget.used_bytes(), 0);
         let all: Vec<_> = std::iter::from_fn(|| budget.try_reserve(SMALL_BYTES)).collect();
         assert_eq!((all.len() * SMALL_BYTES, budget.used_bytes()), (MIB, MIB));
+    }
+
+    #[test]
+    fn a_small_amount_waits_in_its_threads_pocket_until_another_needs_it() {
+        let budget = Budget::new(MIB);
+        std::thread::spawn(move || drop(budget.try_reserve(1000))).join().unwrap();
+        assert_eq!((budget.used_bytes(), budget.taken_bytes.0.load(Relaxed)), (0, 1000));
+        let _most = budget.charge(MIB - 1001);
+        assert!(budget.try_reserve(1002).is_none());
+        assert!(budget.try_reserve(1001).is_some());
     }
 
     #[test]

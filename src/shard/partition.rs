@@ -211,6 +211,11 @@ impl Partition {
         self.sessions().iter().for_each(|sessions| sessions.borrow_mut().tell(self.id(), usize::MAX));
     }
 
+    /// Whether a fetch session waits for its next write.
+    pub(super) fn is_watched(&self) -> bool {
+        self.sessions().iter().any(|sessions| sessions.borrow().has_any())
+    }
+
     fn sessions(&self) -> [&RefCell<Watchers>; 3] {
         [&self.consumers, &self.stable_consumers, &self.followers]
     }

@@ -49,7 +49,9 @@ impl Shard {
         repeat(IDLE_SWEEP_MS, IDLE_SWEEP_MS, async move || {
             log::close_idle_segments();
             for partition in self.partitions() {
-                partition.log.forget_unread();
+                if !partition.is_watched() {
+                    partition.log.forget_unread();
+                }
                 partition.log.trim_if_idle().await;
                 runtime::yield_if_needed().await;
             }

@@ -27,6 +27,8 @@ use crate::types::{LeaderEpoch, Offset};
 const SESSIONS_PER_CONNECTION_MAX: usize = 4;
 /// What one partition takes in a session and on its owner, beside its topic's name.
 const ENTRY_BYTES: usize = 256;
+/// A session that has forgotten this many partitions more than it holds starts to watch afresh, which lets them go.
+const FORGOTTEN_SPARE: usize = 64;
 pub const NEW_SESSION_EPOCH: i32 = 0;
 pub const NO_SESSION_EPOCH: i32 = -1;
 
@@ -115,6 +117,8 @@ pub struct Session {
     due: BTreeMap<u64, PartitionKey>,
     last_rank: u64,
     watch: Option<Watch>,
+    /// How many partitions were forgotten, and may still report to `watch`.
+    forgotten: usize,
     uses_topic_ids: bool,
     is_incremental: bool,
     lease: Option<Lease>,
@@ -273,10 +277,14 @@ impl Session {
                 if let Some(entry) = self.entries.remove(&(topic_key.clone(), *index)) {
                     self.entries_bytes -= topic_key.entry_bytes();
                     self.due.remove(&entry.rank);
+                    self.forgotten += 1;
                 }
                 step += 1;
                 runtime::yield_at_step(step).await;
             }
+        }
+        if self.forgotten > self.entries.len() + FORGOTTEN_SPARE {
+            (self.watch, self.forgotten) = (None, 0);
         }
     }
 

@@ -4,8 +4,8 @@
 //! it. So a busy log fills its writes up with zeros to the next [`FOLIO_BYTES`], which those after overwrite, and has
 //! its blocks allocated ahead. That takes a write of 15 KiB from 0.8 s of CPU per GiB to 0.3.
 //!
-//! - A file with blocks beyond its batches always ends in zeros, so sealing and recovery, which cut those, free them.
-//! - A log that falls idle is cut back to its batches.
+//! - Zeros follow the batches for as long as allocated blocks do, so sealing and recovery, which cut those, free them.
+//! - What is allocated ahead follows the log's rate, and a log that slows down is cut back to its batches.
 
 use std::io::{self, IoSlice};
 use std::rc::Rc;
@@ -16,12 +16,12 @@ use smallvec::SmallVec;
 use super::Log;
 use super::write::Run;
 use crate::log::file::{FOLIO_BYTES, SegmentFile};
-use crate::log::storage::with_descriptors;
+use crate::log::storage::is_out_of_descriptors;
 use crate::runtime::file;
 
-/// A log counts as busy once it has written this much without falling idle.
+/// A log counts as busy once it has written this much since the last call of [`Log::trim_if_idle`].
 const BUSY_BYTES: u64 = 256 << 10;
-/// Blocks are allocated for twice what the log has written while busy, up to this.
+/// Blocks are allocated for twice what the log has written since then, up to this.
 const GROWTH_MAX_BYTES: u64 = 32 << 20;
 
 static ZEROS: [u8; FOLIO_BYTES as usize] = [0; FOLIO_BYTES as usize];
@@ -29,9 +29,7 @@ static ZEROS: [u8; FOLIO_BYTES as usize] = [0; FOLIO_BYTES as usize];
 /// What lies beyond the batches of the segment being written.
 #[derive(Default)]
 pub(super) struct BufferedWriter {
-    /// What was written since the log was last idle.
     busy_bytes: u64,
-    was_written: bool,
     /// Up to where blocks were asked for.
     asked_bytes: u64,
     /// Up to where they were granted, so that zeros cannot fill the disk.
@@ -54,7 +52,6 @@ impl BufferedWriter {
     /// Counts a write of `size_bytes` that ends at `end`, and gives the zeros that follow it.
     fn padding(&mut self, end: u64, size_bytes: u64) -> &'static [u8] {
         self.busy_bytes += size_bytes;
-        self.was_written = true;
         if end < self.padded_bytes || end >= self.allocated_bytes {
             return &[];
         }
@@ -87,24 +84,25 @@ impl Log {
         }
     }
 
-    /// Gives back the zeros and blocks beyond the last batch, unless something was written since the last call.
+    /// Gives back the zeros and blocks beyond the last batch, unless the log has been busy since the last call.
     pub async fn trim_if_idle(self: &Rc<Self>) {
-        let (base_offset, size_bytes) = {
+        let (base_offset, size_bytes, file) = {
             let mut state = self.state.borrow_mut();
             let is_at_work = state.is_writing || state.is_closed || state.is_cutting || self.is_offline();
-            if std::mem::take(&mut state.buffered.was_written) || is_at_work {
-                return;
-            }
-            if std::mem::take(&mut state.buffered).allocated_bytes == 0 {
+            let was_busy = std::mem::take(&mut state.buffered.busy_bytes) >= BUSY_BYTES;
+            if was_busy || is_at_work || state.buffered.allocated_bytes == 0 {
                 return;
             }
             state.is_writing = true;
-            (state.writing_base, state.writing().written_bytes)
+            (state.writing_base, state.writing().written_bytes, state.writing().file.clone())
         };
         let dir = self.dir.now();
-        let trim = move || with_descriptors(|| SegmentFile::open(&dir, base_offset))?.cut(size_bytes);
-        if let Err(error) = self.dir.disk().opens.run(trim).await {
-            self.fail(&error, "trimming a segment in");
+        let trim = move || file.map_or_else(|| SegmentFile::open(&dir, base_offset).map(Arc::new), Ok)?.cut(size_bytes);
+        match self.dir.disk().opens.run(trim).await {
+            Ok(()) => self.state.borrow_mut().buffered = BufferedWriter::default(),
+            // The next call tries again.
+            Err(error) if is_out_of_descriptors(&error) => {}
+            Err(error) => _ = self.fail(&error, "trimming a segment in"),
         }
         self.state.borrow_mut().is_writing = false;
         self.write();
