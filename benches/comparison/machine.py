@@ -32,6 +32,12 @@ def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
+def ticks() -> tuple[int, int]:
+    """The time for which a virtual machine's host kept its cores waiting, and all their time."""
+    counts = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
+    return counts[-1], sum(counts)
+
+
 def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 

@@ -50,6 +50,7 @@ BROKER_CPU = Figure("Broker CPU s/GiB")
 CLIENT_CPU = Figure("Client CPU, % of its cores", compared=False)
 # The most that was resident during a warm workload. No setting that sizes memory is changed.
 PEAK_MEMORY = Figure("Peak memory, MiB")
+STOLEN = Figure("Taken by the host, % of the time", compared=False)
 
 
 @dataclass(frozen=True)

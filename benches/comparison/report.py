@@ -8,7 +8,7 @@ from typing import NamedTuple
 from comparison.broker import APACHE, DIRECT, RINGWAY
 from comparison.machine import Placement
 from comparison.markdown import median_and_spread, number, table
-from comparison.model import CLIENT_CPU, PEAK_MEMORY, PEAK_MEMORY_TARGET, Suite
+from comparison.model import CLIENT_CPU, PEAK_MEMORY, PEAK_MEMORY_TARGET, STOLEN, Suite
 from comparison.pairing import Pairing
 from comparison.results import Pair, Results, Row, median_interval
 from comparison.verdicts import Verdict, judge, outcome
@@ -17,6 +17,7 @@ PLACEMENTS = [Placement.PINNED, Placement.UNPINNED, Placement.REMOTE]
 NAMES = {APACHE: "Apache", RINGWAY: "Ringway", DIRECT: "Direct I/O"}
 MODES = {RINGWAY: "page-cache", DIRECT: "direct"}
 SATURATED_PERCENT = 90
+DISTURBED_PERCENT = 5
 PAIR_COLUMNS = [
     "Flood",
     "Pairs",
@@ -42,7 +43,7 @@ def sections(suites: Sequence[Suite], results: Results) -> Iterator[Section]:
     workloads = {name: work for suite in suites for name, work in suite.workloads.items()}
 
     def rows_of(suite: Suite, placement: Placement) -> list[Row]:
-        own = (row for row in results.values if row.placement is placement)
+        own = (row for row in results.values if row.placement is placement and row.figure != STOLEN)
         order = list(suite.workloads)
         return sorted(
             (row for row in own if row.workload in order), key=lambda it: order.index(it.workload)
@@ -78,6 +79,8 @@ def render(suites: Sequence[Suite], pairings: Sequence[Pairing], results: Result
         blocks += ["### Targets", table(["Suite", "Figure", "Target", "Measured", ""], verdicts)]
     if saturated := list(_saturated(results)):
         blocks += ["### Where the load may have been the limit", _bullets(saturated)]
+    if disturbed := list(_disturbed(results)):
+        blocks += ["### Where the host took the cores away", _bullets(disturbed)]
     if results.failures:
         blocks += ["### Failures", _bullets(results.failures)]
     return "\n\n".join(blocks)
@@ -132,6 +135,13 @@ def _saturated(results: Results) -> Iterator[str]:
         for kind in by_broker if row.figure == CLIENT_CPU else []:
             if (percent := results.value(row, kind) or 0) >= SATURATED_PERCENT:
                 yield f"{row.workload}, {row.placement}, {kind}: the client was {percent:.0f}% busy"
+
+
+def _disturbed(results: Results) -> Iterator[str]:
+    for row, by_broker in results.values.items():
+        for kind in by_broker if row.figure == STOLEN else []:
+            if (percent := results.value(row, kind) or 0) >= DISTURBED_PERCENT:
+                yield f"{row.workload}, {row.placement}, {kind}: for {percent:.0f}% of the time"
 
 
 def _cpu_changes(pairs: list[Pair]) -> list[float]:

@@ -22,7 +22,7 @@ from comparison.broker import APACHE, DIRECT, TUNED_SETTINGS, Broker, RemoteBrok
 from comparison.machine import MIB, MeasurementError, Placement
 from comparison.markdown import number
 from comparison.memory import Reserve
-from comparison.model import PEAK_MEMORY, Sample, Scale, Suite
+from comparison.model import PEAK_MEMORY, STOLEN, Sample, Scale, Suite
 from comparison.pairing import Pairing, Variant
 from comparison.results import Results
 
@@ -174,7 +174,10 @@ class Schedule:
         self.done += 1
         if job.suite.warm_up_cost:
             broker.forget_peak_memory()
+        before = machine.ticks()
         sample = job.suite.workloads[job.name](broker, self.plan.scale)
+        stolen, elapsed = (now - then for now, then in zip(machine.ticks(), before, strict=True))
+        sample[STOLEN] = 100 * stolen / max(elapsed, 1)
         if job.suite.warm_up_cost:
             sample[PEAK_MEMORY] = broker.peak_memory_mib()
         self.results.add(broker.placement, job.name, broker.kind, sample)
