@@ -38,6 +38,7 @@ pub fn join(config: &Arc<BrokerConfig>, events: &Events, site: &'static Site) ->
     let open = if is_alone { open_folders } else { open_folders_to_join };
     let mut folders = open(log_dirs, metadata_log_dir, *node_id, cluster_id.as_deref(), *io_mode)?;
     announce(config, &folders, &bound);
+    folders.metadata.fill_ballast();
 
     let (for_nodes, bound): (Vec<_>, Vec<_>) = bound.into_iter().partition(|(listener, _)| listener.is_controller);
     let setup = setup(config, &folders, &for_nodes, &bound)?;

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use sd_notify::NotifyState;
 use signal_hook::consts::SIGXFSZ;
 
 use self::changes::Changes;
@@ -62,6 +63,9 @@ pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
         return run_controller(&config, &events, site);
     }
     let Some(mut running) = start::start(config, &events, site)? else { return Ok(()) };
+    if running.is_serving {
+        tell_supervisor(NotifyState::Ready);
+    }
     while running.is_serving && !matches!(events.next_within(FOLDER_CHECK_INTERVAL)?, Some(Event::Signal)) {
         let failed = running.node.placement().unreported_failures();
         if !failed.is_empty() {
@@ -69,20 +73,32 @@ pub fn run(config: BrokerConfig) -> Result<(), BrokerError> {
         }
         running.changes.follow(&running.node.newest_image());
         running.census.close_surplus();
+        running.folders.metadata.fill_ballast();
     }
     site.enter(Stage::Stopping);
+    tell_supervisor(NotifyState::Stopping);
     stop::stop(running, &events)
+}
+
+/// Does nothing unless systemd, or another that sets `NOTIFY_SOCKET`, started the node.
+fn tell_supervisor(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot write to NOTIFY_SOCKET: {error}");
+    }
 }
 
 /// A node that is only a controller has no shards.
 fn run_controller(config: &Arc<BrokerConfig>, events: &Events, site: &'static Site) -> Result<(), BrokerError> {
     let Some(joined) = join::join(config, events, site)? else { return Ok(()) };
     tracing::info!("ready, as a controller only");
+    tell_supervisor(NotifyState::Ready);
     let mut changes = Changes::begin(config, &joined.quorum.image());
     while !matches!(events.next_within(FOLDER_CHECK_INTERVAL)?, Some(Event::Signal)) {
         changes.follow(&joined.quorum.image());
+        joined.folders.metadata.fill_ballast();
     }
     site.enter(Stage::Stopping);
+    tell_supervisor(NotifyState::Stopping);
     stop::resign(&joined.quorum, events)?;
     joined.quorum.stop();
     tracing::info!("stopped");

@@ -2,7 +2,6 @@
 //!
 //! It refuses exactly the settings that `ringway start` refuses.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use serde_json::{Map, Value, json};
@@ -26,10 +25,7 @@ pub fn run(args: &CheckArgs) -> ExitCode {
         Err(problems) => (Vec::new(), problems),
     };
     let report = if args.json { as_json(&settings, &problems) } else { as_text(&settings) };
-    // A reader such as `head` may leave early, which is no failure.
-    if let Err(error) = io::stdout().write_all(report.as_bytes())
-        && error.kind() != io::ErrorKind::BrokenPipe
-    {
+    if let Err(error) = super::write_out(report.as_bytes()) {
         eprintln!("error: cannot write the report: {error}");
         return ExitCode::FAILURE;
     }

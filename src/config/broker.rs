@@ -112,6 +112,9 @@ pub struct BrokerConfig {
     pub log_initial_task_delay_ms: u64,
     pub log_flush_offset_checkpoint_interval_ms: u64,
     pub num_recovery_threads_per_data_dir: usize,
+    /// `ringway.log.scrub.bytes.per.second` and `ringway.log.scrub.interval.ms`.
+    pub scrub_bytes_per_second: u64,
+    pub scrub_interval_ms: u64,
     pub producer_id_expiration_ms: i64,
     pub producer_id_expiration_check_interval_ms: u64,
     /// `metadata.log.max.record.bytes.between.snapshots`.
@@ -222,6 +225,8 @@ impl BrokerConfig {
             log_initial_task_delay_ms: settings.get("log.initial.task.delay.ms"),
             log_flush_offset_checkpoint_interval_ms: settings.get("log.flush.offset.checkpoint.interval.ms"),
             num_recovery_threads_per_data_dir: settings.get("num.recovery.threads.per.data.dir"),
+            scrub_bytes_per_second: settings.get("ringway.log.scrub.bytes.per.second"),
+            scrub_interval_ms: settings.get("ringway.log.scrub.interval.ms"),
             producer_id_expiration_ms: settings.get("producer.id.expiration.ms"),
             producer_id_expiration_check_interval_ms: settings.get("producer.id.expiration.check.interval.ms"),
             groups: Arc::new(GroupConfig::new(&settings)),

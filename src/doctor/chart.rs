@@ -31,6 +31,8 @@ pub struct Chart {
     pub flushed: (Vec<TopicNote>, usize),
     pub lone_acks: (Vec<TopicNote>, usize),
     pub unclean: (Vec<TopicNote>, usize),
+    /// The first few of this node's damaged segments.
+    pub damage: Vec<DamageNote>,
     pub clients: Clients,
     /// The groups that this node coordinates, if they show any.
     pub groups: Vec<Signs>,
@@ -123,6 +125,21 @@ pub struct Growth {
     pub retention_ms: Option<i64>,
     pub retention_bytes: Option<u64>,
     pub segment_bytes: u64,
+}
+
+/// A segment that cannot be read back.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DamageNote {
+    pub topic: String,
+    pub partition: i32,
+    pub path: String,
+    /// The first offset that is in doubt, and the one after the segment.
+    pub offsets: (i64, i64),
+    pub cause: String,
+    pub is_replicated: bool,
+    /// Why the last repair failed.
+    pub obstacle: Option<String>,
 }
 
 /// The replicas of one broker that are out of sync. Those that a reassignment is adding do not count.

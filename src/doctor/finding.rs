@@ -23,6 +23,8 @@ pub enum Severity {
 pub enum Id {
     UnreachableAdvertisedListener,
     CertificateExpiring,
+    FolderOffline,
+    DamagedSegment,
     DiskFilling,
     UnderReplicated,
     AccessDenied,
@@ -94,6 +96,8 @@ impl Id {
         match self {
             Self::UnreachableAdvertisedListener => "unreachable-advertised-listener",
             Self::CertificateExpiring => "certificate-expiring",
+            Self::FolderOffline => "folder-offline",
+            Self::DamagedSegment => "damaged-segment",
             Self::DiskFilling => "disk-filling",
             Self::UnderReplicated => "under-replicated",
             Self::AccessDenied => "access-denied",

@@ -17,7 +17,7 @@ mod survey;
 mod tests;
 pub mod words;
 
-pub use chart::{Buffer, Chart, Expiry, Happening, Setup};
+pub use chart::{Buffer, Chart, DamageNote, Expiry, Happening, Setup};
 pub use denial::Denial;
 pub use finding::{Finding, Id, Severity};
 pub use observer::{Batches, Client, Clients, Link, Observations, Observer, Spell};

@@ -6,10 +6,12 @@
 
 use std::io;
 
+use super::directory::Directory;
 use super::envelope::Envelope;
 use super::names::FileKind;
 use super::partition_dir::PartitionDir;
 use crate::replica::outcomes::{Chunk, Span};
+use crate::types::Offset;
 
 const ABORTS: Envelope = Envelope { magic: *b"RWAB", version: 1 };
 
@@ -20,12 +22,17 @@ pub(super) fn store(dir: &PartitionDir, chunk: Chunk, spans: &[Span]) -> io::Res
 }
 
 pub(super) fn load(dir: &PartitionDir, chunk: Chunk) -> io::Result<Vec<Span>> {
-    let (directory, name) = (dir.open()?, FileKind::Aborts.name(chunk.marker_offset));
-    let stored: Option<(Chunk, _)> = directory.read(&name)?.map(|bytes| ABORTS.decode(&bytes)).transpose()?.flatten();
+    let stored = read(&dir.open()?, chunk.marker_offset)?;
     stored.filter(|(stored, _)| *stored == chunk).map(|(_, spans)| spans).ok_or_else(|| {
+        let name = FileKind::Aborts.name(chunk.marker_offset);
         let message = format!("{name} is missing or damaged; remove it and restart, and it will be rebuilt");
         io::Error::new(io::ErrorKind::InvalidData, message)
     })
+}
+
+/// Gives `None` if the file is missing or damaged.
+pub(super) fn read(directory: &Directory, marker_offset: Offset) -> io::Result<Option<(Chunk, Vec<Span>)>> {
+    directory.read(&FileKind::Aborts.name(marker_offset))?.map_or(Ok(None), |bytes| ABORTS.decode(&bytes))
 }
 
 /// What made the chunks needless is made durable first, since snapshots still name them.

@@ -8,6 +8,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
+use super::directory::Directory;
 use super::envelope::Envelope;
 use super::folder::Folder;
 use super::names;
@@ -36,14 +37,18 @@ pub fn store(folder: &Folder, checkpoint: &Checkpoint) -> io::Result<()> {
 
 /// Reads the folder's checkpoint. A missing or damaged one is empty, which makes recovery verify everything.
 pub fn load(folder: &Folder) -> io::Result<Checkpoint> {
-    let Some(bytes) = folder.directory.read(names::CHECKPOINT)? else { return Ok(Checkpoint::new()) };
-    Ok(CHECKPOINT.decode(&bytes)?.unwrap_or_else(|| {
+    Ok(read(&folder.directory)?.unwrap_or_else(|| {
         tracing::error!(
             "{} is damaged: each log now starts at its oldest segment, so records removed by DeleteRecords may reappear",
             folder.path.join(names::CHECKPOINT).display()
         );
         Checkpoint::new()
     }))
+}
+
+/// Gives `None` if it is damaged.
+pub(super) fn read(directory: &Directory) -> io::Result<Option<Checkpoint>> {
+    directory.read(names::CHECKPOINT)?.map_or(Ok(Some(Checkpoint::new())), |bytes| CHECKPOINT.decode(&bytes))
 }
 
 /// Records that everything in the folder is synced and checkpointed. Nothing may be written afterwards.
@@ -53,7 +58,11 @@ pub fn mark_clean(folder: &Folder, epoch: BrokerEpoch) -> io::Result<()> {
 
 /// The epoch of the run that last stopped cleanly, unless one has used the folder since.
 pub fn clean_epoch(folder: &Folder) -> io::Result<Option<BrokerEpoch>> {
-    folder.directory.read(names::CLEAN_STOP)?.map_or(Ok(None), |bytes| CLEAN_STOP.decode(&bytes))
+    clean_epoch_in(&folder.directory)
+}
+
+pub(super) fn clean_epoch_in(directory: &Directory) -> io::Result<Option<BrokerEpoch>> {
+    directory.read(names::CLEAN_STOP)?.map_or(Ok(None), |bytes| CLEAN_STOP.decode(&bytes))
 }
 
 /// Says whether the last stop was clean, and durably removes the marker so that it cannot vouch for later writes.

@@ -4,12 +4,15 @@
 //! renamed and another takes its name. Every call blocks.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, Mode, OFlags, RawDir};
+
+use crate::runtime::with_room;
 
 /// Enough for a few hundred names per system call.
 const LISTING_BUFFER_BYTES: usize = 16 * 1024;
@@ -27,7 +30,7 @@ impl Directory {
     }
 
     pub fn open_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
-        Ok(rustix::fs::openat(self, name, flags | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))?.into())
+        Ok(with_room(|| rustix::fs::openat(self, name, flags | OFlags::CLOEXEC, Mode::from_raw_mode(0o666)))?.into())
     }
 
     /// Visits the name of each entry. It reads from the descriptor's position, so it works once per `open`.
@@ -58,8 +61,8 @@ impl Directory {
     /// Writes a file in place. A crash may tear it, so this is for contents that a checksum covers.
     pub fn write(&self, name: &str, contents: &[u8]) -> io::Result<File> {
         // Not `O_TRUNC`: ext4 answers truncate-then-write by flushing the file when it is closed.
-        let mut file = self.open_file(name, OFlags::WRONLY | OFlags::CREATE)?;
-        file.write_all(contents)?;
+        let file = self.open_file(name, OFlags::WRONLY | OFlags::CREATE)?;
+        with_room(|| file.write_all_at(contents, 0))?;
         file.set_len(contents.len() as u64)?;
         Ok(file)
     }
@@ -73,7 +76,7 @@ impl Directory {
     }
 
     pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        Ok(rustix::fs::renameat(self, from, self, to)?)
+        with_room(|| rustix::fs::renameat(self, from, self, to))
     }
 
     /// Removes a file, and says whether it was there.

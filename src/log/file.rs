@@ -66,6 +66,19 @@ impl SegmentFile {
         Ok(Self { file, alignment_bytes, _slot: None })
     }
 
+    /// Opens a segment to read what the disk holds, past the page cache if the filesystem can do that.
+    pub(super) fn open_uncached(dir: &PartitionDir, base_offset: Offset) -> io::Result<Self> {
+        let (directory, name) = (dir.open()?, FileKind::Log.name(base_offset));
+        Self::open_to_read(&directory, &name, Some(dir.folder.block_bytes).filter(|_| dir.folder.has_direct_io))
+    }
+
+    /// With `block_bytes`, the reads are direct.
+    pub(super) fn open_to_read(directory: &Directory, name: &str, block_bytes: Option<usize>) -> io::Result<Self> {
+        let file =
+            directory.open_file(name, block_bytes.map_or(OFlags::RDONLY, |_| OFlags::RDONLY | OFlags::DIRECT))?;
+        Ok(Self { file, alignment_bytes: block_bytes.unwrap_or(1), _slot: None })
+    }
+
     /// Shares the file, which keeps `slot` until it is closed.
     pub(super) fn in_slot(self, slot: Option<Slot>) -> Arc<Self> {
         Arc::new(Self { _slot: slot, ..self })

@@ -6,7 +6,7 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{AtFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
@@ -15,12 +15,14 @@ pub use super::claim::{FolderError, Folders, open_folders, open_folders_to_join}
 use super::directory::Directory;
 use super::names;
 use crate::config::IoMode;
-use crate::runtime::machine;
+use crate::runtime::{Ballast, machine};
 use crate::types::DirectoryId;
 
 /// Produces are refused once less than this is free, or less than [`RESERVE_PERCENT`] of a small filesystem.
 const RESERVE_MAX_BYTES: u64 = 1 << 30;
 const RESERVE_PERCENT: u64 = 5;
+/// Half of the reserve, up to this, is held as ballast.
+const BALLAST_MAX_BYTES: u64 = 32 << 20;
 /// Bounds on the block size that a filesystem claims. Network filesystems claim megabytes.
 const BLOCK_MIN_BYTES: usize = 4096;
 const BLOCK_MAX_BYTES: usize = 64 * 1024;
@@ -40,7 +42,9 @@ pub struct Folder {
     pub block_bytes: usize,
     /// Whether the page cache holds what is written here in units larger than a page.
     pub(super) has_large_folios: bool,
+    pub(super) has_direct_io: bool,
     pub(super) directory: Directory,
+    ballast: Option<Arc<Ballast>>,
     offline: AtomicBool,
     naming: Mutex<()>,
     checkpointing: Mutex<()>,
@@ -50,13 +54,20 @@ pub struct Folder {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Space {
     pub total: u64,
-    /// What an ordinary user may still write.
+    /// What an ordinary user may still write, and the folder's ballast.
     pub free: u64,
     /// Produces are refused while `free` is below this.
     pub reserve: u64,
 }
 
 impl Space {
+    fn of(directory: &Directory) -> io::Result<Self> {
+        let figures = rustix::fs::fstatvfs(directory)?;
+        let total = figures.f_blocks.saturating_mul(figures.f_frsize);
+        let free = figures.f_bavail.saturating_mul(figures.f_frsize);
+        Ok(Self { total, free, reserve: (total / 100 * RESERVE_PERCENT).min(RESERVE_MAX_BYTES) })
+    }
+
     /// What may be written before the reserve is reached. Some filesystems, such as ramfs, state no size at all.
     pub fn headroom_bytes(&self) -> i64 {
         let signed = |size_bytes| i64::try_from(size_bytes).unwrap_or(i64::MAX);
@@ -69,7 +80,9 @@ impl Folder {
     pub(super) fn new(path: PathBuf, directory: Directory, id: DirectoryId, wanted: IoMode) -> io::Result<Self> {
         let claimed_bytes = rustix::fs::fstatvfs(&directory)?.f_bsize as usize;
         let block_bytes = claimed_bytes.clamp(BLOCK_MIN_BYTES, BLOCK_MAX_BYTES).next_power_of_two();
-        let lacks_direct_io = wanted == IoMode::Direct && !has_direct_io(&directory, block_bytes)?;
+        let has_direct_io = has_direct_io(&directory, block_bytes)?;
+        let lacks_direct_io = wanted == IoMode::Direct && !has_direct_io;
+        let ballast = Ballast::beside(&directory, (Space::of(&directory)?.reserve / 2).min(BALLAST_MAX_BYTES));
         Ok(Self {
             path,
             directory_id: id,
@@ -77,7 +90,9 @@ impl Folder {
             lacks_direct_io,
             block_bytes,
             has_large_folios: has_large_folios(&directory)?,
+            has_direct_io,
             directory,
+            ballast,
             offline: AtomicBool::new(false),
             naming: Mutex::new(()),
             checkpointing: Mutex::new(()),
@@ -100,10 +115,20 @@ impl Folder {
     }
 
     pub fn space(&self) -> io::Result<Space> {
-        let figures = rustix::fs::fstatvfs(&self.directory)?;
-        let total = figures.f_blocks.saturating_mul(figures.f_frsize);
-        let free = figures.f_bavail.saturating_mul(figures.f_frsize);
-        Ok(Space { total, free, reserve: (total / 100 * RESERVE_PERCENT).min(RESERVE_MAX_BYTES) })
+        let space = Space::of(&self.directory)?;
+        Ok(Space { free: space.free + self.ballast.as_ref().map_or(0, |ballast| ballast.held_bytes()), ..space })
+    }
+
+    /// Takes the ballast's space, if that leaves as much again.
+    pub fn fill_ballast(&self) {
+        let wanted = self.ballast.as_ref().filter(|ballast| ballast.held_bytes() < ballast.full_bytes);
+        let fitting = wanted.filter(|ballast| self.space().is_ok_and(|space| space.free >= 2 * ballast.full_bytes));
+        fitting.into_iter().for_each(|ballast| ballast.fill());
+    }
+
+    /// Frees some space for records. The last eighth is for the files without which nothing can be deleted.
+    pub(super) fn shed_ballast(&self) -> bool {
+        self.ballast.as_ref().is_some_and(|ballast| ballast.shed(ballast.full_bytes / 8))
     }
 
     /// Makes everything on the folder's filesystem durable, with one call in place of one per file.

@@ -126,8 +126,15 @@ impl SegmentIndex {
 
     /// Where to scan from for the first batch whose last offset is at least `offset`.
     pub fn position_for_offset(&self, offset: Offset) -> u64 {
+        self.entry_for_offset(offset).map_or(0, |(position, _)| position)
+    }
+
+    /// That position and the last offset of the batch there, unless it is the segment's start.
+    pub(super) fn entry_for_offset(&self, offset: Offset) -> Option<(u64, Offset)> {
         let relative = offset.0.saturating_sub(self.base_offset.0);
-        self.position_of(self.offsets.partition_point(|entry| i64::from(entry.relative_offset) <= relative))
+        let entries = self.offsets.partition_point(|entry| i64::from(entry.relative_offset) <= relative);
+        let entry = self.offsets[..entries].last()?;
+        Some((entry.position.into(), self.base_offset + entry.relative_offset.into()))
     }
 
     /// The last indexed batch boundary that is not after `position`.

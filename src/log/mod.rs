@@ -3,9 +3,11 @@
 //! `docs/storage.md` describes the files, and what survives which failure.
 
 mod aborts;
+mod chain;
 pub mod checkpoint;
 mod claim;
 pub mod cleaner;
+mod damage;
 mod directory;
 #[cfg(test)]
 mod disk_tests;
@@ -28,9 +30,12 @@ pub mod snapshot;
 pub mod startup;
 pub mod storage;
 mod truncation;
+pub mod verify;
 mod walk;
 
+pub use damage::Damage;
 pub use live::{
-    Appended, Copies, CopyError, Cut, Home, Log, Mover, Progress, ReadError, Reader, Unavailable, close_idle_segments,
+    Appended, Copies, CopyError, Cut, DamagedSegment, Home, Log, Mover, Progress, ReadError, Reader, Replicas,
+    Unavailable, close_idle_segments, take_newly_damaged,
 };
 pub use records::{Piece, Records};

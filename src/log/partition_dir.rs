@@ -9,11 +9,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
 
 use super::directory::{Directory, if_present};
 use super::folder::Folder;
 use super::names::{self, FileKind};
+use crate::runtime::with_room;
 use crate::types::{Offset, PartitionId, TopicId};
 
 /// Where one life of one partition is stored. It holds no descriptor, and is cheap to clone and send to a helper.
@@ -59,9 +59,10 @@ impl PartitionDir {
     /// order, so the caller must not let an earlier life's `create` run after a later one's.
     pub fn create(&self) -> io::Result<()> {
         let _naming = self.folder.lock_names();
-        let make = || rustix::fs::mkdirat(&self.folder.directory, self.name(), Mode::from_raw_mode(0o777));
+        let make =
+            || with_room(|| rustix::fs::mkdirat(&self.folder.directory, self.name(), Mode::from_raw_mode(0o777)));
         match make() {
-            Err(Errno::EXIST) => {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 let occupant = Listing::read(&Directory::open(&self.path())?)?.topic;
                 if occupant == Some(self.id.topic) {
                     return Ok(());

@@ -15,9 +15,10 @@ use rustix::fs::OFlags;
 
 use super::checkpoint::CheckpointEntry;
 use super::cleaner;
+use super::damage::Damage;
 use super::directory::Directory;
 use super::file::{FOLIO_BYTES, FileStatus, SegmentFile};
-use super::index::{Extent, SegmentIndex};
+use super::index::{Extent, SegmentIndex, TimeEntry};
 use super::index_files::Summary;
 use super::names::FileKind;
 use super::partition_dir::{Listing, PartitionDir, remove_indexes, remove_segment};
@@ -51,6 +52,8 @@ pub struct Recovered {
     pub producers: Producers,
     pub outcomes: Outcomes,
     pub epochs: Epochs,
+    /// In synced segments that had to be read.
+    pub damage: Vec<Damage>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +94,8 @@ struct Replay {
     producers: Producers,
     outcomes: Outcomes,
     epochs: Epochs,
+    /// What it had to leave out.
+    damage: Vec<Damage>,
 }
 
 /// A segment that is open, with its summary if that is sound.
@@ -157,6 +162,7 @@ impl Recovery<'_> {
             producers: replay.producers,
             outcomes: replay.outcomes,
             epochs: replay.epochs,
+            damage: replay.damage,
         }
     }
 
@@ -174,7 +180,7 @@ impl Recovery<'_> {
             if let Some((producers, mut outcomes, epochs)) = Snapshot::load(&self.directory, snapshot_offset)? {
                 outcomes.trim(self.aborts_floor().min(snapshot_offset));
                 if outcomes.chunks().all(|chunk| self.listing.aborts.binary_search(&chunk.marker_offset).is_ok()) {
-                    return Ok(Replay { snapshot_offset, producers, outcomes, epochs });
+                    return Ok(Replay { snapshot_offset, producers, outcomes, epochs, damage: Vec::new() });
                 }
             }
             tracing::warn!(
@@ -259,21 +265,17 @@ impl Recovery<'_> {
         }
         let path = self.path(FileKind::Log, segment.base_offset);
         let scanned = self.scan(segment, Checksums::Report(&path), replay)?;
-        // A compacted segment may end below the next one's base, so only a summary can tell that bytes are missing.
-        let has_shrunk = segment.summary.is_some_and(|summary| summary.extent.size_bytes > scanned.index.size_bytes());
+        let (found, sealed) = (scanned.index.extent, segment.summary.map(|summary| summary.extent));
+        let has_shrunk = sealed.is_some_and(|sealed| sealed.size_bytes > found.size_bytes);
         if segment.is_complete(&scanned, next_base) || (scanned.flaw.is_none() && !has_shrunk) {
             close_segment(&self.directory, &segment.file, &scanned.index, false)?;
-        } else {
-            tracing::error!(
-                "{} has {} at byte {}, although it was synced. The file is left as it is, and consumers will skip from \
-                 offset {} to {next_base}",
-                path.display(),
-                scanned.flaw.unwrap_or(Flaw::Incomplete),
-                scanned.index.size_bytes(),
-                scanned.index.next_offset(),
-            );
+            return Ok(found);
         }
-        Ok(scanned.index.extent)
+        // It keeps its whole length, so that readers run into the damage and not past it.
+        let offset = found.next_offset.min(next_base + -1);
+        replay.damage.push(Damage::new(offset, found.size_bytes, scanned.flaw.unwrap_or(Flaw::Incomplete)));
+        let newest = TimeEntry { timestamp: found.newest.timestamp.max(segment.status.modified_ms), ..found.newest };
+        Ok(sealed.unwrap_or(Extent { size_bytes: segment.status.length_bytes, newest, ..found }))
     }
 
     /// Reads the last segment: all of it, or only from near the end of what a stored and synced index covers.

@@ -1,11 +1,9 @@
 //! Finds batches in a segment, scanning on from a position that its index gave.
 //!
-//! `from` is always a batch boundary, and `end` the end of the written bytes. Checksums are not verified here, as
-//! consumers do that; a header that makes no sense is an `InvalidData` error.
+//! `from` is always a batch boundary, and `end` the end of the written bytes. Checksums are not verified here; a
+//! header that makes no sense is an `InvalidData` error.
 
 use std::io;
-
-use bytes::Bytes;
 
 use super::file::SegmentFile;
 use crate::record::{self, Batch, BatchHeader, HEADER_BYTES, Inflater, MARKER_MAX_BYTES, Marker};
@@ -35,7 +33,7 @@ pub struct TimestampMatch {
 }
 
 /// Steps from header to header through a window on the stack.
-struct Headers<'a, S: ?Sized> {
+pub(super) struct Headers<'a, S: ?Sized> {
     source: &'a S,
     position: u64,
     end: u64,
@@ -45,7 +43,7 @@ struct Headers<'a, S: ?Sized> {
 }
 
 impl<'a, S: ReadAt + ?Sized> Headers<'a, S> {
-    fn new(source: &'a S, from: u64, end: u64) -> Self {
+    pub fn new(source: &'a S, from: u64, end: u64) -> Self {
         Self { source, position: from, end, window: [0; WINDOW_BYTES], window_position: from, window_bytes: 0 }
     }
 
@@ -86,7 +84,7 @@ impl<'a, S: ReadAt + ?Sized> Headers<'a, S> {
     }
 
     /// The next batch that is `wanted`. The end must be a batch boundary.
-    fn find(&mut self, wanted: impl Fn(&BatchHeader) -> bool) -> io::Result<Option<(u64, BatchHeader)>> {
+    pub fn find(&mut self, wanted: impl Fn(&BatchHeader) -> bool) -> io::Result<Option<(u64, BatchHeader)>> {
         while let Some((position, header)) = self.next_whole()? {
             if wanted(&header) {
                 return Ok(Some((position, header)));
@@ -110,7 +108,7 @@ impl<'a, S: ReadAt + ?Sized> Headers<'a, S> {
 }
 
 fn damage(position: u64, cause: impl std::fmt::Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("a segment is damaged at byte {position}: {cause}"))
+    io::Error::new(io::ErrorKind::InvalidData, format!("at byte {position}, {cause}"))
 }
 
 /// The position and header of the first batch whose last offset is at least `offset`.
@@ -143,31 +141,6 @@ pub fn last_boundary(source: &(impl ReadAt + ?Sized), from: u64, limit: u64) -> 
     let mut headers = Headers::new(source, from, limit);
     while headers.next_whole()?.is_some() {}
     Ok(headers.position)
-}
-
-/// Whole batches from the one that holds `offset` on, up to `max_bytes`. It blocks.
-///
-/// With `at_least_one`, the first batch is given even if it is larger.
-pub fn read_batches(
-    file: &SegmentFile,
-    from: u64,
-    end: u64,
-    offset: Offset,
-    max_bytes: usize,
-    at_least_one: bool,
-) -> io::Result<Bytes> {
-    let Some((position, first)) = find_offset(file, from, end, offset)? else { return Ok(Bytes::new()) };
-    if first.size_bytes() > max_bytes && !at_least_one {
-        return Ok(Bytes::new());
-    }
-    let mut bytes = file.read_at(position, max_bytes.max(first.size_bytes()).min((end - position) as usize))?;
-    // Sound batches before a damaged one are still served. The fetch that starts at the damage reports it.
-    let whole_bytes = record::batches(&bytes).map_while(Result::ok).map(|batch| batch.bytes.len()).sum();
-    if whole_bytes == 0 {
-        return Err(damage(position, "the file ends early"));
-    }
-    bytes.truncate(whole_bytes);
-    Ok(bytes)
 }
 
 /// The first record, from `min_offset` on, whose timestamp is at least `timestamp`. It blocks.

@@ -41,6 +41,8 @@ pub struct Disk {
     pub syncs: Pool,
     /// How much may still be written before the reserve is reached.
     headroom_bytes: AtomicI64,
+    pub(super) scrubbed_bytes: AtomicU64,
+    pub(super) repaired_segments: AtomicU64,
     waits: AtomicU64,
     waited_us: AtomicU64,
     device: Option<Device>,
@@ -105,6 +107,7 @@ impl Disk {
     }
 
     fn measure_space(&self, was_full: &mut bool) {
+        self.folder.fill_ballast();
         let Ok(space) = self.folder.space() else { return };
         self.gauges.lock().expect("a panic aborts").space = Some(space);
         self.headroom_bytes.store(space.headroom_bytes(), Relaxed);
@@ -130,6 +133,8 @@ impl Storage {
             reads: Pool::new("log-read", 4),
             syncs: Pool::new("log-sync", 4),
             headroom_bytes: AtomicI64::new(0),
+            scrubbed_bytes: AtomicU64::new(0),
+            repaired_segments: AtomicU64::new(0),
             waits: AtomicU64::new(0),
             waited_us: AtomicU64::new(0),
             device: Device::of(folder),
@@ -161,8 +166,11 @@ impl Storage {
 
     /// The folders, the recent share of time in which produces waited for dirty pages, and all such milliseconds.
     pub fn figures(&self) -> (Vec<FolderFigures>, f64, u64) {
-        let folder =
-            |disk: &Disk| disk.gauges.lock().expect("a panic aborts").figures(&disk.folder, disk.device.as_ref());
+        let folder = |disk: &Disk| FolderFigures {
+            scrubbed_bytes: disk.scrubbed_bytes.load(Relaxed),
+            repaired_segments: disk.repaired_segments.load(Relaxed),
+            ..disk.gauges.lock().expect("a panic aborts").figures(&disk.folder, disk.device.as_ref())
+        };
         let paused_share = self.pauses.lock().expect("a panic aborts").per_second(|paused_us| *paused_us) / 1e6;
         (self.disks.iter().map(folder).collect(), paused_share.min(1.0), self.paused_us.load(Relaxed) / 1000)
     }
@@ -187,10 +195,18 @@ impl Storage {
         }
         let headroom_bytes = disk.headroom_bytes.fetch_sub(size_bytes as i64, Relaxed);
         let unmeasured_bytes = self.unmeasured_bytes.fetch_add(size_bytes, Relaxed);
-        let is_due = unmeasured_bytes + size_bytes >= MEASURE_EVERY_BYTES || headroom_bytes <= size_bytes as i64;
+        // Writes to blocks that were allocated ahead count twice, so the watch looks well before the count runs out.
+        let due_bytes = MEASURE_EVERY_BYTES.min(headroom_bytes.max(0).cast_unsigned() / 4);
+        let is_due = unmeasured_bytes + size_bytes >= due_bytes;
         if let Some(watch) = self.watch.get().filter(|_| is_due) {
             watch.unpark();
         }
+    }
+
+    /// A write has failed for lack of space, which the watch had not seen coming.
+    pub(super) fn note_full(&self, disk: &Disk) {
+        disk.headroom_bytes.store(0, Relaxed);
+        self.watch.get().into_iter().for_each(Thread::unpark);
     }
 
     pub(super) fn try_use_name(&self, dir: &PartitionDir) -> bool {

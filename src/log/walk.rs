@@ -51,16 +51,40 @@ pub(super) struct Walk<'a> {
     window: Range<usize>,
     window_position: u64,
     next_read_bytes: usize,
+    read_bytes: u64,
 }
 
 impl<'a> Walk<'a> {
     /// Prepares to walk the first `end` bytes of `file`. `buffer` is scratch space, worth reusing.
     pub fn new(file: &'a SegmentFile, end: u64, buffer: &'a mut Vec<u8>) -> Self {
-        Self { file, end, position: 0, buffer, window: 0..0, window_position: 0, next_read_bytes: WINDOW_MIN_BYTES }
+        Self {
+            file,
+            end,
+            position: 0,
+            buffer,
+            window: 0..0,
+            window_position: 0,
+            next_read_bytes: WINDOW_MIN_BYTES,
+            read_bytes: 0,
+        }
     }
 
     pub fn position(&self) -> u64 {
         self.position
+    }
+
+    /// How much it has read from the file.
+    pub fn read_bytes(&self) -> u64 {
+        self.read_bytes
+    }
+
+    /// The header of the batch at `position`, which lies before the end, if the batch is whole and its checksum holds.
+    pub fn verify_at(&mut self, position: u64) -> io::Result<Result<BatchHeader, Flaw>> {
+        self.position = position;
+        Ok(match self.header()? {
+            Ok(header) if !self.checksum_holds(header.size_bytes())? => Err(Flaw::Checksum),
+            found => found,
+        })
     }
 
     /// Visits the batches from the boundary `from` on, and adds to `index` those that it does not cover yet.
@@ -140,9 +164,10 @@ impl<'a> Walk<'a> {
             let length = (self.end - position).min(self.next_read_bytes.max(wanted_bytes) as u64) as usize;
             self.window = self.file.read_into(position, length, self.buffer)?;
             self.window_position = position;
+            self.read_bytes += length as u64;
             self.next_read_bytes = (self.next_read_bytes * 2).min(WINDOW_MAX_BYTES);
             if self.window.len() < wanted_bytes {
-                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "a segment shrank while it was being read"));
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the file is shorter than its batches"));
             }
         }
         Ok(&self.buffer[self.window.start + (position - self.window_position) as usize..self.window.end])

@@ -215,9 +215,12 @@ pub struct PartitionFigures {
     /// On a follower, how many committed records its leader had beyond its end, when it last answered.
     pub lag: u64,
     pub rates: Rates,
+    #[serde(default)]
+    pub damaged_segments: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct FolderFigures {
     pub path: String,
     pub is_offline: bool,
@@ -230,10 +233,12 @@ pub struct FolderFigures {
     /// What its logs grow by, before retention.
     pub bytes_in_per_second: f64,
     /// How many direct writes and forced syncs were under way, on average, and how long each took.
-    #[serde(default)]
     pub waiting_writes: f64,
-    #[serde(default)]
     pub write_wait_us: u64,
+    pub damaged_segments: usize,
+    /// Since the node started.
+    pub repaired_segments: u64,
+    pub scrubbed_bytes: u64,
     /// `None` on a filesystem that names no block device, such as tmpfs, overlayfs or NFS.
     pub device: Option<DeviceFigures>,
 }

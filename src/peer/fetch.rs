@@ -1,4 +1,7 @@
-//! A follower's Fetch on the wire: the request, and its reply read without copying the records.
+//! A replica's Fetch on the wire: the request, and its reply read without copying the records.
+
+use std::future::pending;
+use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
@@ -6,10 +9,10 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, Replic
 use kafka_protocol::messages::{BrokerId, FetchRequest};
 use uuid::Uuid;
 
-use super::{PeerError, Reader};
+use super::{Connection, PeerError, Reader};
 use crate::config::BrokerConfig;
 use crate::controller::CLUSTER_PARTITIONS_MAX;
-use crate::record::BatchHeader;
+use crate::record::{self, BatchHeader};
 use crate::replica::follower::{FetchPosition, FetchReply};
 use crate::types::{BrokerEpoch, LeaderEpoch, Offset, PartitionId, TopicId};
 
@@ -67,33 +70,65 @@ impl Session {
     }
 
     /// Reads the reply to this session's request, and gives the session that follows it.
-    pub fn read_reply(self, mut reply: Reader) -> Result<(Self, Vec<Answer>), PeerError> {
-        let _throttle_time_ms = reply.i32()?;
-        if let Some(error) = ResponseError::try_from_code(reply.i16()?) {
-            return Err(PeerError::Refused(error));
-        }
-        let id = reply.i32()?;
-        let mut answers = Vec::new();
-        for _ in 0..reply.count()? {
-            let topic = TopicId(Uuid::from_bytes(reply.array()?));
-            let count = reply.count()?;
-            if answers.len() + count > CLUSTER_PARTITIONS_MAX {
-                return Err(PeerError::Malformed("it has more partitions than a cluster can"));
-            }
-            for _ in 0..count {
-                answers.push(read_answer(topic, &mut reply)?);
-            }
-            reply.skip_tags()?;
-        }
-        // As on Apache, this is how a follower is told that it lacks ClusterAction. It gets no session either.
-        if answers.iter().any(|answer| matches!(answer.result, Err(ResponseError::TopicAuthorizationFailed))) {
-            return Err(PeerError::Denied);
-        }
+    pub fn read_reply(self, reply: Reader) -> Result<(Self, Vec<Answer>), PeerError> {
+        let (id, answers) = read_answers(reply)?;
         if id == 0 || self.id != 0 && id != self.id {
             return Err(PeerError::Refused(ResponseError::FetchSessionIdNotFound));
         }
         Ok((Self { id, epoch: self.epoch.checked_add(1).unwrap_or(1) }, answers))
     }
+}
+
+/// Reads as a consumer does, which any replica answers up to its high watermark. The first batch is sound.
+pub async fn committed(
+    connection: &mut Connection,
+    partition: PartitionId,
+    leader_epoch: LeaderEpoch,
+    offset: Offset,
+    max_bytes: usize,
+) -> Result<Bytes, PeerError> {
+    let wanted = FetchPartition::default()
+        .with_partition(partition.index)
+        .with_current_leader_epoch(leader_epoch.0)
+        .with_fetch_offset(offset.0)
+        .with_partition_max_bytes(max_bytes as i32);
+    let topic = FetchTopic::default().with_topic_id(partition.topic.0).with_partitions(vec![wanted]);
+    let request = FetchRequest::default().with_topics(vec![topic]);
+    let (_, answers) = read_answers(connection.call(&request, VERSION, Duration::ZERO, pending()).await?)?;
+    let answer = answers.into_iter().find(|answer| answer.partition == partition);
+    let Answer { result, records, .. } = answer.ok_or(PeerError::Malformed("it lacks the partition"))?;
+    result.map_err(PeerError::Refused)?;
+    match record::verify_stored(&records) {
+        Ok(_) => Ok(records),
+        Err(_) if records.is_empty() => Err(PeerError::Refused(ResponseError::OffsetNotAvailable)),
+        Err(_) => Err(PeerError::Refused(ResponseError::CorruptMessage)),
+    }
+}
+
+/// Gives the session's id too.
+fn read_answers(mut reply: Reader) -> Result<(i32, Vec<Answer>), PeerError> {
+    let _throttle_time_ms = reply.i32()?;
+    if let Some(error) = ResponseError::try_from_code(reply.i16()?) {
+        return Err(PeerError::Refused(error));
+    }
+    let id = reply.i32()?;
+    let mut answers = Vec::new();
+    for _ in 0..reply.count()? {
+        let topic = TopicId(Uuid::from_bytes(reply.array()?));
+        let count = reply.count()?;
+        if answers.len() + count > CLUSTER_PARTITIONS_MAX {
+            return Err(PeerError::Malformed("it has more partitions than a cluster can"));
+        }
+        for _ in 0..count {
+            answers.push(read_answer(topic, &mut reply)?);
+        }
+        reply.skip_tags()?;
+    }
+    // As on Apache, this is how a follower is told that it lacks ClusterAction. It gets no session either.
+    if answers.iter().any(|answer| matches!(answer.result, Err(ResponseError::TopicAuthorizationFailed))) {
+        return Err(PeerError::Denied);
+    }
+    Ok((id, answers))
 }
 
 fn read_answer(topic: TopicId, reply: &mut Reader) -> Result<Answer, PeerError> {

@@ -21,6 +21,7 @@ use bytes::{Buf, BufMut};
 
 use super::QuorumError;
 use crate::checksum::{crc32c, crc32c_append};
+use crate::runtime::with_room;
 
 pub(super) const FILE_NAME: &str = "metadata.log";
 const OWNER_ONLY: u32 = 0o600;
@@ -59,7 +60,7 @@ impl Journal {
     /// Opens the folder's journal, if it has one, and shows `visit` every payload. Only then is a torn tail cut.
     pub fn open(
         folder: &Path,
-        mut visit: impl FnMut(&[u8]) -> Result<(), QuorumError>,
+        visit: impl FnMut(&[u8]) -> Result<(), QuorumError>,
     ) -> Result<Option<Journal>, QuorumError> {
         let path = folder.join(FILE_NAME);
         let mut file = match File::options().read(true).write(true).open(&path) {
@@ -69,21 +70,8 @@ impl Journal {
         keep_private(&file, &path)?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).map_err(failed("read", &path))?;
-        check_file_header(&path, &bytes)?;
-
-        let (mut end, mut synced_bytes) = (FILE_HEADER_BYTES, 0);
-        while let Some(frame) = frame_at(&bytes, end) {
-            end += FRAME_HEADER_BYTES + frame.payload.len();
-            synced_bytes = frame.synced_bytes;
-            visit(frame.payload)?;
-        }
+        let (end, synced_bytes) = read_frames(&path, &bytes, visit)?;
         let size_bytes = end as u64;
-        let mut later_frames = (end..bytes.len()).filter_map(|position| frame_at(&bytes, position));
-        if end == FILE_HEADER_BYTES || later_frames.any(|frame| frame.synced_bytes > size_bytes) {
-            let problem = "a frame that had been synced is incomplete or fails its checksum";
-            return Err(QuorumError::Damaged { path, position: size_bytes, problem });
-        }
-
         let mut journal = Journal { path, file, size_bytes, synced_bytes };
         if end < bytes.len() {
             tracing::warn!("cut {} bytes of an unfinished write from {}", bytes.len() - end, journal.path.display());
@@ -98,7 +86,7 @@ impl Journal {
     pub fn create(folder: &Path, payloads: &[Vec<u8>]) -> Result<Journal, QuorumError> {
         fs::create_dir_all(folder).map_err(failed("create", folder))?;
         let (draft, path) = (folder.join(DRAFT_NAME), folder.join(FILE_NAME));
-        let file = File::options().write(true).create(true).truncate(true).mode(OWNER_ONLY).open(&draft);
+        let file = with_room(|| File::options().write(true).create(true).truncate(true).mode(OWNER_ONLY).open(&draft));
         let file = file.map_err(failed("create", &draft))?;
         keep_private(&file, &draft)?;
         let mut journal = Journal { path: draft, file, size_bytes: 0, synced_bytes: 0 };
@@ -138,7 +126,7 @@ impl Journal {
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<(), QuorumError> {
-        self.file.write_all_at(bytes, self.size_bytes).map_err(failed("write", &self.path))?;
+        with_room(|| self.file.write_all_at(bytes, self.size_bytes)).map_err(failed("write", &self.path))?;
         self.size_bytes += bytes.len() as u64;
         Ok(())
     }
@@ -152,6 +140,40 @@ impl Journal {
         }
         Ok(())
     }
+}
+
+/// Checks the folder's journal, if it has one, and changes nothing. Gives the size of a torn tail.
+pub fn verify(folder: &Path) -> Result<usize, QuorumError> {
+    let path = folder.join(FILE_NAME);
+    let bytes = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(0),
+        read => read.map_err(failed("read", &path))?,
+    };
+    read_frames(&path, &bytes, |_| Ok(())).map(|(end, _)| bytes.len() - end)
+}
+
+/// Gives the end of the sound frames, and how much the last of them knew to be synced.
+fn read_frames(
+    path: &Path,
+    bytes: &[u8],
+    mut visit: impl FnMut(&[u8]) -> Result<(), QuorumError>,
+) -> Result<(usize, u64), QuorumError> {
+    check_file_header(path, bytes)?;
+
+    let (mut end, mut synced_bytes) = (FILE_HEADER_BYTES, 0);
+    while let Some(frame) = frame_at(bytes, end) {
+        end += FRAME_HEADER_BYTES + frame.payload.len();
+        synced_bytes = frame.synced_bytes;
+        visit(frame.payload)?;
+    }
+    let size_bytes = end as u64;
+    let mut later_frames = (end..bytes.len()).filter_map(|position| frame_at(bytes, position));
+    if end == FILE_HEADER_BYTES || later_frames.any(|frame| frame.synced_bytes > size_bytes) {
+        let problem = "a frame that had been synced is incomplete or fails its checksum";
+        return Err(QuorumError::Damaged { path: path.to_owned(), position: size_bytes, problem });
+    }
+
+    Ok((end, synced_bytes))
 }
 
 fn check_file_header(path: &Path, bytes: &[u8]) -> Result<(), QuorumError> {

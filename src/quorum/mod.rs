@@ -26,6 +26,7 @@ mod wire;
 
 pub use driver::{Publish, Quorum, QuorumHandle, Reply, Report};
 pub use error::QuorumError;
+pub use journal::verify;
 pub use members::{MEMBERS_MAX, Member, MemberChange, Membership, RaftId};
 pub use message::{Body, Message, Position, Request, RunId, Sender, Step, Verdict};
 pub use node::{Effect, Input, Milestone, QuorumNode, REQUESTS_MAX, Setup, TICK_MS, Target, Write};

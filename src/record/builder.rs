@@ -78,6 +78,13 @@ impl BatchBuilder {
         self
     }
 
+    /// Spans one offset more, without a record for it.
+    #[must_use]
+    pub fn skipping_one(mut self) -> Self {
+        self.header.last_offset_delta += 1;
+        self
+    }
+
     /// Forgets the timestamps of the batch being rebuilt.
     #[must_use]
     pub fn untimed(mut self) -> Self {

@@ -91,7 +91,10 @@ impl DirectFile {
         fill(buffer.as_bytes_mut());
         match self.0.write_at(buffer, position).await? {
             written_bytes if written_bytes == size_bytes => Ok(()),
-            written_bytes => Err(io::Error::other(format!("only {written_bytes} of {size_bytes} bytes were written"))),
+            written_bytes => {
+                let message = format!("only {written_bytes} of {size_bytes} bytes were written");
+                Err(io::Error::new(io::ErrorKind::WriteZero, message))
+            }
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! This is the only importer of glommio, and the home of `unsafe`.
 
+mod ballast;
 mod barrier;
 mod budget;
 mod clocks;
@@ -18,6 +19,7 @@ mod socket;
 mod tcp;
 mod throttle;
 
+pub use ballast::{Ballast, with_room};
 pub use budget::{Budget, Permit};
 pub use clocks::{monotonic_us, now, process_cpu_us, take_busy_us, thread_cpu_us, wall_ms};
 pub use executor::{Alarm, ShardThread, StartError, Task, run_now, sleep, spawn, timeout};

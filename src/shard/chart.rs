@@ -2,10 +2,10 @@
 
 use std::cell::RefMut;
 
-use super::Shard;
+use super::{Partition, Shard};
 use crate::config::{Listener, SecurityProtocol};
 use crate::doctor::{
-    Buffer, Case, Chart, Finding, Happening, Likeness, Observations, Observer, Setup, Survey, diagnose,
+    Buffer, Case, Chart, DamageNote, Finding, Happening, Likeness, Observations, Observer, Setup, Survey, diagnose,
 };
 use crate::group::Signs;
 use crate::metadata::Image;
@@ -14,6 +14,7 @@ use crate::runtime::{self, machine};
 
 /// The most groups with signs in a chart, and from one shard.
 pub(super) const GROUPS_MAX: usize = 64;
+const DAMAGE_MAX: usize = 10;
 /// How many topics' names are compared with missing ones, in all.
 const COMPARISONS_MAX: usize = 200_000;
 
@@ -24,6 +25,21 @@ struct Part {
     history: Option<Vec<Happening>>,
     stored: usize,
     unsynced_bytes: u64,
+    damage: Vec<DamageNote>,
+}
+
+impl Partition {
+    fn damage_notes(&self) -> impl Iterator<Item = DamageNote> {
+        self.log.damaged_segments().into_iter().map(|segment| DamageNote {
+            topic: self.log.dir.topic_name.to_string(),
+            partition: self.id().index,
+            path: segment.path.display().to_string(),
+            offsets: (segment.offsets.start.0, segment.offsets.end.0),
+            cause: segment.cause,
+            is_replicated: self.is_replicated.get(),
+            obstacle: segment.obstacle,
+        })
+    }
 }
 
 impl Shard {
@@ -61,11 +77,13 @@ impl Shard {
             let part = self.on(shard, |shard| shard.part(group)).await;
             observations.merge(part.observations);
             chart.groups.extend(part.groups);
+            chart.damage.extend(part.damage);
             chart.history = chart.history.or(part.history);
             chart.holdings.stored += part.stored;
             chart.holdings.unsynced_bytes += part.unsynced_bytes;
         }
         chart.groups.truncate(GROUPS_MAX);
+        chart.damage.truncate(DAMAGE_MAX);
         let denied = observations.take_denied(&image, &self.node.config);
         chart.clients = observations.into_clients(|topic| image.topic(topic).is_some());
         chart.clients.denied = denied;
@@ -90,18 +108,19 @@ impl Shard {
     async fn part(&'static self, group: Option<String>) -> Part {
         let mut observations = self.observer().observations(runtime::now());
         observations.evictions.retain(|eviction| !self.has_remedied(eviction));
-        let (mut stored, mut unsynced_bytes) = (0, 0);
+        let (mut stored, mut unsynced_bytes, mut damage) = (0, 0, Vec::new());
         for partition in self.partitions() {
             if let Some(entry) = partition.log.checkpoint_entry() {
                 let end = partition.log.end_offset().0;
                 let unsynced = (end - entry.recovery_point.0) as f64 / (end - entry.start_offset.0).max(1) as f64;
                 unsynced_bytes += (partition.size_bytes() as f64 * unsynced.clamp(0.0, 1.0)) as u64;
                 stored += 1;
+                damage.extend(partition.damage_notes().take(DAMAGE_MAX - damage.len()));
             }
             runtime::yield_if_needed().await;
         }
         let history = group.and_then(|group| self.group_history(&group));
-        Part { observations, groups: self.group_signs().await, history, stored, unsynced_bytes }
+        Part { observations, groups: self.group_signs().await, history, stored, unsynced_bytes, damage }
     }
 
     fn setup(&self, image: &Image, folders: usize) -> Setup {

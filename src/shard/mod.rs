@@ -8,6 +8,7 @@ mod billing;
 mod chart;
 mod cleaning;
 mod coordinators;
+mod damage;
 mod fetch;
 mod fetcher;
 mod figures;
@@ -142,6 +143,7 @@ impl Shard {
     pub async fn run(&'static self, doorbell: Doorbell) {
         self.start_counting();
         self.start_upkeep();
+        self.start_mending();
         self.start_leading();
         self.match_coordinators();
         lanes::serve(doorbell, || self.write_appended()).await;

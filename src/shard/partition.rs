@@ -85,6 +85,7 @@ impl From<ReadError> for ResponseError {
             ReadError::OutOfRange => Self::OffsetOutOfRange,
             ReadError::Closed => Self::NotLeaderOrFollower,
             ReadError::Storage => Self::KafkaStorageError,
+            ReadError::Damaged => Self::CorruptMessage,
         }
     }
 }

@@ -152,6 +152,8 @@ async fn read(
     for ((topic, index), position) in session.positions() {
         let placed = match last {
             Some((last_topic, placed)) if last_topic == topic => placed,
+            // A peer repairs its copy from this one. It may follow any topic, so it needs no right to read them.
+            _ if context.is_peer => topic.named().find(&view),
             _ => context.access().topic(&view, Operation::Read, topic.named()),
         };
         last = Some((topic, placed));

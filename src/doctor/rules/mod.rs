@@ -4,6 +4,7 @@ mod access;
 mod certificates;
 mod clients;
 mod cpu;
+mod damage;
 mod disk;
 mod groups;
 mod partitions;
@@ -50,6 +51,8 @@ pub fn diagnose(case: Case<'_>) -> Vec<Finding> {
     let mut findings = Vec::new();
     for chart in case.charts {
         findings.extend(cpu::saturation(case, chart));
+        findings.extend(damage::folders(chart));
+        findings.extend(damage::segments(case, chart).take(ALIKE_MAX));
         findings.extend(disk::saturation(chart));
         findings.extend(disk::filling(case, chart));
         findings.extend(certificates::expiring(chart).take(ALIKE_MAX));

@@ -112,5 +112,5 @@ fn a_chart_from_a_newer_node_still_reads() {
 fn every_finding_is_in_the_manual() {
     let manual = include_str!("../../../docs/tuning.md");
     let ids = include_str!("../finding.rs").split('"').filter(|word| word.contains('-') && !word.contains(' '));
-    assert_eq!(ids.filter(|id| manual.contains(&format!("### `{id}`"))).count(), 16);
+    assert_eq!(ids.filter(|id| manual.contains(&format!("### `{id}`"))).count(), 18);
 }

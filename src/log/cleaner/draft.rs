@@ -4,7 +4,6 @@ use std::io::{self, IoSlice};
 
 use rustix::fs::{OFlags, Timespec, Timestamps, UTIME_OMIT};
 
-use super::Cleaner;
 use super::pace::Pace;
 use crate::config::IoMode;
 use crate::log::file::SegmentFile;
@@ -55,11 +54,10 @@ impl Draft {
 }
 
 impl Writer {
-    pub fn new(cleaner: &Cleaner, draft: Draft, input_bytes: u64, interval_bytes: u64) -> Self {
+    pub fn new(draft: Draft, buffer_bytes: usize, interval_bytes: u64) -> Self {
         let folder = &draft.dir.folder;
         let alignment_bytes = if folder.io_mode == IoMode::Direct { folder.block_bytes } else { 1 };
-        let write_bytes =
-            cleaner.buffer_bytes(folder.io_mode).min(input_bytes as usize + 1).next_multiple_of(folder.block_bytes);
+        let write_bytes = buffer_bytes.next_multiple_of(folder.block_bytes);
         let mut buffer = Vec::<u8>::with_capacity(write_bytes + alignment_bytes);
         let start = buffer.as_ptr().align_offset(alignment_bytes);
         buffer.resize(start, 0);
@@ -117,7 +115,7 @@ impl Writer {
         // Compaction may be what frees the disk, so it gets half of the reserve. The rest keeps other writes from failing.
         let Space { free, reserve, .. } = self.draft.dir.folder.space()?;
         if free < reserve / 2 {
-            let message = "the disk has no room for a compacted copy of a segment; free some space";
+            let message = "the disk has no room for a new copy of a segment; free some space";
             return Err(io::Error::new(io::ErrorKind::StorageFull, message));
         }
         Ok(())

@@ -15,6 +15,7 @@ mod pace;
 mod pass;
 mod plan;
 mod reader;
+mod refill;
 mod swap;
 #[cfg(test)]
 mod tests;
@@ -29,6 +30,7 @@ use self::pace::RateLimit;
 pub(super) use self::pass::Pass;
 pub use self::plan::Dirtiness;
 pub(super) use self::plan::{Input, Plan};
+pub(super) use self::refill::Refill;
 pub(super) use self::swap::{discard_draft, recover, store_cleaned_offset, swap};
 use crate::config::{BrokerConfig, IoMode};
 use crate::runtime::Pool;

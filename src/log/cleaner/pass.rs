@@ -105,7 +105,8 @@ impl Pass {
     /// Fills `draft` with what stays of `group`.
     pub fn rewrite(&mut self, group: &[Input], first_change: Offset, draft: Draft) -> io::Result<Rewritten> {
         let mut pace = Pace::new(&self.cleaner.rate, &self.cancel);
-        let mut writer = Writer::new(&self.cleaner, draft, size_bytes(group), self.interval_bytes);
+        let buffer_bytes = self.cleaner.buffer_bytes(self.dir.folder.io_mode).min(size_bytes(group) as usize + 1);
+        let mut writer = Writer::new(draft, buffer_bytes, self.interval_bytes);
         let mut modified_ms = 0;
         for input in group {
             let mut reader = Reader::open(&self.cleaner, &self.dir, *input)?;

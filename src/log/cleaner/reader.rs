@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use super::pace::Pace;
 use super::{Cleaner, Input};
+use crate::log::damage::Damage;
 use crate::log::file::SegmentFile;
 use crate::log::names::FileKind;
 use crate::log::partition_dir::PartitionDir;
@@ -31,9 +32,9 @@ pub(super) struct Reader {
 impl Reader {
     pub fn open(cleaner: &Cleaner, dir: &PartitionDir, input: Input) -> io::Result<Self> {
         let file = with_descriptors(|| SegmentFile::open(dir, input.segment.base_offset))?;
-        // Recovery hides what follows broken framing in a synced segment, and leaves it there for the operator.
         if file.status()?.length_bytes != input.segment.size_bytes {
-            return Err(damage(&input, "its length is not that of its batches"));
+            let cause = "its length is not that of its batches".into();
+            return Err(Damage { offset: input.segment.base_offset, cause }.into());
         }
         Ok(Self {
             file,
@@ -50,7 +51,8 @@ impl Reader {
     /// The next batch, and whether it is the segment's last.
     pub fn next(&mut self, pace: &mut Pace<'_>) -> io::Result<Option<(Batch<'_>, bool)>> {
         if self.position == self.input.segment.size_bytes {
-            return Ok(None);
+            // A merge would make a lost segment look like compaction's work.
+            return Damage::of_gap(self.next_offset, self.input.end_offset).map_or(Ok(None), |gap| Err(gap.into()));
         }
         pace.give_way()?;
         self.fill(HEADER_BYTES, pace)?;
@@ -77,8 +79,11 @@ impl Reader {
             return Ok(());
         }
         let remaining_bytes = (self.input.segment.size_bytes - self.position) as usize;
-        if wanted_bytes > remaining_bytes.min(self.batch_max_bytes) {
+        if wanted_bytes > remaining_bytes {
             return Err(self.damage(format_args!("a batch claims {wanted_bytes} bytes")));
+        }
+        if wanted_bytes > self.batch_max_bytes {
+            return Err(damage(&self.input, format_args!("the batch at byte {} has {wanted_bytes}", self.position)));
         }
         // The next header comes along, so that a run of large batches takes one read each.
         let length = self.read_bytes.max(wanted_bytes + HEADER_BYTES).min(remaining_bytes);
@@ -90,11 +95,12 @@ impl Reader {
     }
 
     fn damage(&self, cause: impl Display) -> io::Error {
-        damage(&self.input, format_args!("at byte {}, {cause}", self.position))
+        let offset = self.next_offset.min(self.input.end_offset + -1);
+        Damage { offset, cause: format!("at byte {}, {cause}", self.position) }.into()
     }
 }
 
-/// An error that trying again will not cure.
+/// A batch that is as it was written, and cannot be cleaned. Neither trying again nor a repair would cure that.
 pub(super) fn damage(input: &Input, cause: impl Display) -> io::Error {
     let name = FileKind::Log.name(input.segment.base_offset);
     io::Error::new(io::ErrorKind::InvalidData, format!("{name} is damaged: {cause}"))

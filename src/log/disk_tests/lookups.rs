@@ -3,7 +3,7 @@
 use std::io;
 
 use super::*;
-use crate::log::scan::{ReadAt, find_offset, find_timestamp, last_boundary, read_batches};
+use crate::log::scan::{ReadAt, find_offset, find_timestamp, last_boundary};
 use crate::record::Inflater;
 
 /// A segment with gaps in its offsets, and timestamps that rise, stand still and fall. Also each record's offset and time.
@@ -35,15 +35,16 @@ fn reading_from_an_offset_agrees_with_a_linear_scan() {
         let (file, end, mut random) = (log.active_file(), log.index.size_bytes(), fastrand::Rng::with_seed(seed));
         let indexes = both_indexes(&log);
         for offset in (0..=log.next_offset.0).map(Offset) {
-            let from = indexes[random.usize(..2)].position_for_offset(offset);
+            let index = &indexes[random.usize(..2)];
+            let from = index.position_for_offset(offset);
             let rest = &log.written[log.written.partition_point(|batch| batch.header.last_offset() < offset)..];
             let found = find_offset(&file, from, end, offset).unwrap();
             assert_eq!(found, rest.first().map(|batch| (batch.position, batch.header)));
 
-            let (max_bytes, at_least_one) = (random.usize(..8000), random.bool());
-            let fitting = rest.iter().take_while(|batch| batch.end() - rest[0].position <= max_bytes as u64).count();
-            let expected: Vec<_> = rest.iter().take(fitting.max(at_least_one.into())).map(|b| &b.bytes[..]).collect();
-            assert!(read_batches(&file, from, end, offset, max_bytes, at_least_one).unwrap() == expected.concat());
+            let max_bytes = random.usize(..8000);
+            let fitting = rest.iter().take_while(|batch| batch.end() - rest[0].position <= max_bytes as u64);
+            let expected: Vec<_> = fitting.map(|batch| &batch.bytes[..]).collect();
+            assert!(log.read(index, offset, max_bytes).unwrap() == expected.concat());
         }
     }
 }
@@ -121,7 +122,7 @@ fn a_scan_copes_with_short_reads_and_passes_on_would_block() {
 fn a_read_serves_the_batches_before_damage_and_then_reports_it() {
     let log = TestLog::with_segments(IoMode::PageCache, 1);
     edit(&log.active_path(), |bytes| bytes[log.written[1].position as usize + 16] = 9);
-    let read = |offset| read_batches(&log.active_file(), 0, log.index.size_bytes(), Offset(offset), 1 << 20, true);
+    let read = |offset| log.read(&log.index, Offset(offset), 1 << 20);
     assert_eq!(read(0).unwrap(), log.written[0].bytes);
     assert_eq!(read(2).unwrap_err().kind(), io::ErrorKind::InvalidData);
 }

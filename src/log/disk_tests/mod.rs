@@ -1,5 +1,6 @@
 //! Tests of the log's blocking half, on real files in a temporary folder.
 
+mod damage;
 mod folders;
 mod formats;
 mod lookups;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tempfile::TempDir;
 
+use super::chain::Chain;
 use super::checkpoint::{self, CheckpointEntry};
 use super::file::SegmentFile;
 use super::folder::{Folder, open_folders};
@@ -184,6 +186,12 @@ impl TestLog {
 
     fn active_file(&self) -> SegmentFile {
         SegmentFile::open(&self.dir, self.index.base_offset()).unwrap()
+    }
+
+    /// Reads the active segment as a helper thread does.
+    fn read(&self, index: &SegmentIndex, offset: Offset, max_bytes: usize) -> std::io::Result<Bytes> {
+        let (file, chain) = (self.active_file(), Chain::to(offset, index, self.index.size_bytes(), self.next_offset));
+        chain.find(&file, offset)?.map_or(Ok(Bytes::new()), |first| chain.read(&file, first, max_bytes))
     }
 
     fn recover(&self) -> Recovered {

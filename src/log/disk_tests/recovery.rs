@@ -176,7 +176,8 @@ fn damage_in_a_synced_segment_is_never_cut() {
     let recovered = log.recover();
     assert_eq!(recovered.next_offset, log.next_offset);
     assert_eq!(recovered.segments[0].size_bytes, log.written[3].end(), "a wrong checksum hides nothing");
-    assert_eq!(recovered.segments[1].size_bytes, log.written[5].end());
+    assert_eq!(recovered.segments[1].size_bytes, log.written[7].end(), "readers must run into the broken batch");
+    assert_eq!(Vec::from_iter(recovered.damage.iter().map(|damage| damage.offset)), [Offset(12)]);
     assert_eq!(read_both(), before);
 }
 

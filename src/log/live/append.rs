@@ -42,7 +42,7 @@ impl Log {
         if let Admission::Duplicate { base_offset, last_offset, max_timestamp } = state.producers.check(&header)? {
             return Ok(Appended { base_offset, next_offset: last_offset + 1, log_append_time: Some(max_timestamp) });
         }
-        if self.dir.disk().is_full() && !uses_reserve {
+        if (self.dir.disk().is_full() || state.is_starved) && !uses_reserve {
             let message = "The disk of this partition's log folder is nearly full. Free some space on it, or lower \
                            retention.bytes or retention.ms.";
             return Err(ApiError::new(ResponseError::KafkaStorageError, message));
@@ -63,7 +63,7 @@ impl Log {
 
     /// Whether appends are being refused for lack of space.
     pub fn is_disk_full(&self) -> bool {
-        self.dir.disk().is_full()
+        self.dir.disk().is_full() || self.state.borrow().is_starved
     }
 
     pub fn offline_error(&self) -> ApiError {

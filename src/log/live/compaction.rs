@@ -12,6 +12,7 @@ use std::sync::Arc;
 use super::recent::Recent;
 use super::{Log, Segment, State};
 use crate::log::cleaner::{self, Cancel, Cleaner, Dirtiness, Draft, Input, Pass, Plan, Rewritten};
+use crate::log::damage::Damage;
 use crate::log::file::SegmentFile;
 use crate::log::partition_dir::PartitionDir;
 use crate::log::recovery::SegmentSummary;
@@ -28,9 +29,10 @@ pub(super) struct Compaction {
     pub cleaned_offset: Offset,
     /// How far the last pass was meant to get. If its map filled first, the log stays due.
     goal_offset: Offset,
-    running: Option<Cancel>,
+    /// A pass, or a repair.
+    pub running: Option<Cancel>,
     /// On the monotonic clock.
-    set_aside_until_ms: u64,
+    pub set_aside_until_ms: u64,
     /// How often segments were replaced.
     pub swaps: u64,
 }
@@ -53,7 +55,7 @@ impl Compaction {
 
 impl State {
     /// The closed and synced segments from `place` on.
-    fn inputs(&self, place: usize) -> impl Iterator<Item = Input> {
+    pub(super) fn inputs(&self, place: usize) -> impl Iterator<Item = Input> {
         let pairs = self.segments.range(place..).zip(self.segments.range(place + 1..));
         pairs.take_while(|(segment, _)| segment.is_sealed).map(|(segment, next)| {
             let Segment { base_offset, written_bytes, first_timestamp, max_timestamp, modified_ms, .. } = *segment;
@@ -64,7 +66,7 @@ impl State {
     }
 
     /// The place of the first of `planned`, if the pass goes on and the log still has all of them, unchanged.
-    fn place_of_planned(&self, planned: &[Input]) -> io::Result<usize> {
+    pub(super) fn place_of_planned(&self, planned: &[Input]) -> io::Result<usize> {
         let place = self.place_of(planned[0].segment.base_offset);
         let is_unchanged = self.inputs(place).take(planned.len()).eq(planned.iter().copied());
         if is_unchanged && !self.is_pass_cancelled() { Ok(place) } else { Err(io::ErrorKind::Interrupted.into()) }
@@ -127,7 +129,12 @@ impl Log {
                     _ => (runtime::now().monotonic_ms + RETRY_MS, "for a minute"),
                 };
                 self.state.borrow_mut().compaction.set_aside_until_ms = until_ms;
-                tracing::error!("cannot compact {}, so it is left as it is {until}: {error}", path.display());
+                match Damage::within(error) {
+                    Some(damage) => self.note_damage(damage),
+                    None => {
+                        tracing::error!("cannot compact {}, so it is left as it is {until}: {error}", path.display())
+                    }
+                }
             }
         }
         // Retention stood back meanwhile, and might never find a busy log between two passes. It logs its own failure.
@@ -138,9 +145,15 @@ impl Log {
     fn may_compact(&self) -> bool {
         let state = self.state.borrow();
         state.config.cleanup_policy.compact
-            && !(state.is_closed || state.is_cutting || self.is_offline() || state.compaction.is_running())
-            && !state.relocation.is_running()
+            && self.may_rewrite()
             && state.compaction.set_aside_until_ms <= runtime::now().monotonic_ms
+    }
+
+    /// Whether segments may be replaced.
+    pub(super) fn may_rewrite(&self) -> bool {
+        let state = self.state.borrow();
+        let is_taken = state.compaction.is_running() || state.relocation.is_running();
+        !(is_taken || state.is_closed || state.is_cutting || self.is_offline())
     }
 
     fn plan(&self, cleanable_end: Offset, now_wall_ms: i64) -> Option<Plan> {
@@ -196,16 +209,25 @@ impl Log {
                 Ok(group.iter().map(|input| input.segment.size_bytes).sum::<u64>().saturating_sub(kept_bytes))
             }
             Err(error) => {
-                // If this fails too, the next pass or the next start removes the draft.
-                let dir = self.dir.now();
-                let _ = self.dir.disk().syncs.run(move || cleaner::discard_draft(&dir, base_offset)).await;
+                self.discard_draft(base_offset).await;
                 Err(error)
             }
         }
     }
 
+    /// If this fails, the next draft of that segment or the next start removes it.
+    pub(super) async fn discard_draft(&self, base_offset: Offset) {
+        let dir = self.dir.now();
+        let _ = self.dir.disk().syncs.run(move || cleaner::discard_draft(&dir, base_offset)).await;
+    }
+
     /// Gives the open files of the segments that were replaced.
-    async fn swap(&self, planned: &[Input], group: Arc<[Input]>, new: Rewritten) -> io::Result<Vec<Arc<SegmentFile>>> {
+    pub(super) async fn swap(
+        &self,
+        planned: &[Input],
+        group: Arc<[Input]>,
+        new: Rewritten,
+    ) -> io::Result<Vec<Arc<SegmentFile>>> {
         let _turns = (self.upkeep.take().await, self.loading.take().await);
         let place = self.state.borrow().place_of_planned(planned)?;
         let (dir, count, Rewritten { summary, index }) = (self.dir.now(), group.len(), new);
@@ -221,7 +243,7 @@ impl Log {
     }
 
     /// Adds a file to the folder, unless the pass is cancelled: the folder may be on its way out.
-    async fn change_folder<T: Send + 'static>(
+    pub(super) async fn change_folder<T: Send + 'static>(
         &self,
         change: impl Fn(&PartitionDir) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {

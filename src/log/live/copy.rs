@@ -71,7 +71,7 @@ impl Log {
         if state.is_closed {
             return Err(CopyError::Closed);
         }
-        if self.is_offline() || self.dir.disk().is_full() {
+        if self.is_offline() || self.dir.disk().is_full() || state.is_starved {
             return Err(CopyError::Unavailable);
         }
         let now_wall_ms = runtime::now().wall_ms;

@@ -91,6 +91,7 @@ impl Log {
         let active = state.active();
         (active.written_bytes, active.max_timestamp) = (index.size_bytes(), index.max_timestamp());
         (active.index, active.index_memory, active.is_sealed) = (Some(Arc::new(index)), None, false);
+        (active.trusted_from, active.diagnosis) = (active.written_bytes, None);
         state.write_after(&tail);
         state.epochs.truncate(end_offset);
         if let Some(mut replayed) = outcomes {

@@ -56,17 +56,20 @@ impl Log {
             }
             self.state.borrow_mut().direct.allocated_bytes = grown_bytes;
         }
+        let mut tail = Vec::new();
         let fill = |buffer: &mut [u8]| {
-            let state = &mut *self.state.borrow_mut();
+            let state = self.state.borrow();
             let mut copied_bytes = 0;
             for slice in std::iter::once(&state.direct.tail[..]).chain(run.slices(&state.queue)) {
                 buffer[copied_bytes..][..slice.len()].copy_from_slice(slice);
                 copied_bytes += slice.len();
             }
             buffer[filled_bytes..].fill(0);
-            buffer[filled_bytes - filled_bytes % block_bytes..filled_bytes].clone_into(&mut state.direct.tail);
+            buffer[filled_bytes - filled_bytes % block_bytes..filled_bytes].clone_into(&mut tail);
         };
-        file.write_at(start, size_bytes, fill).await
+        file.write_at(start, size_bytes, fill).await?;
+        self.state.borrow_mut().direct.tail = tail;
+        Ok(())
     }
 
     async fn direct_file(&self) -> io::Result<Rc<DirectFile>> {

@@ -15,7 +15,9 @@ mod open;
 mod read;
 mod recent;
 mod relocate;
+mod repair;
 mod retention;
+mod scrub;
 mod search;
 mod stable;
 mod sync;
@@ -36,12 +38,15 @@ pub use home::Home;
 pub use open::close_idle_segments;
 pub use read::{ReadError, Reader};
 pub use relocate::{Mover, Progress};
+pub use repair::Replicas;
+pub use scrub::{DamagedSegment, take_newly_damaged};
 
 use self::buffered::BufferedWriter;
 use self::compaction::Compaction;
 use self::direct::DirectWriter;
 use self::recent::Recent;
 use self::relocate::Relocation;
+use self::scrub::Diagnosis;
 use super::checkpoint::CheckpointEntry;
 use super::file::SegmentFile;
 use super::index::SegmentIndex;
@@ -101,6 +106,9 @@ struct State {
     /// Whether the partition has a folder. One that was never written needs none.
     has_folder: bool,
     is_closed: bool,
+    is_deleted: bool,
+    /// Whether the writer waits for space on the disk.
+    is_starved: bool,
     is_cutting: bool,
     lease: Lease,
     /// The newest segment whose name is known to be durable.
@@ -133,6 +141,9 @@ struct Segment {
     index_memory: Option<Permit>,
     file: Option<Arc<SegmentFile>>,
     was_used: bool,
+    /// Reads check the batches before this position, which have lain on the disk since they were written.
+    trusted_from: u64,
+    diagnosis: Option<Box<Diagnosis>>,
 }
 
 enum Queued {
@@ -169,6 +180,8 @@ impl Segment {
             index_memory: None,
             file: None,
             was_used: false,
+            trusted_from: summary.size_bytes,
+            diagnosis: None,
         }
     }
 }
@@ -224,6 +237,8 @@ impl Log {
             is_writing: false,
             has_folder: false,
             is_closed: false,
+            is_deleted: false,
+            is_starved: false,
             is_cutting: false,
             lease: Lease::default(),
             named_base: None,
@@ -251,7 +266,7 @@ impl Log {
     pub fn restore(&self, recovered: Recovered) {
         assert!(self.storage.try_use_name(&self.dir.now()), "a recovered folder has one owner");
         let now_wall_ms = runtime::now().wall_ms;
-        let state = &mut *self.state.borrow_mut();
+        let mut state = self.state.borrow_mut();
         state.segments = recovered.segments.iter().map(|summary| Segment::stored(summary, now_wall_ms)).collect();
         state.writing_base = recovered.active_index.base_offset();
         state.write_after(&recovered.active_tail);
@@ -268,6 +283,8 @@ impl Log {
         state.epochs = recovered.epochs;
         state.compaction.cleaned_offset = recovered.cleaned_offset;
         state.has_folder = true;
+        drop(state);
+        recovered.damage.into_iter().for_each(|damage| self.note_damage(damage));
     }
 
     pub fn config(&self) -> Ref<'_, TopicConfig> {

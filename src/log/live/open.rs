@@ -158,7 +158,7 @@ impl Log {
         }
         segment.file = None;
         if segment.is_sealed {
-            (segment.index, segment.index_memory) = (None, None);
+            (segment.index, segment.index_memory, segment.trusted_from) = (None, None, segment.written_bytes);
         }
         if is_being_written {
             state.direct.close_file();

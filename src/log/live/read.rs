@@ -2,9 +2,10 @@
 //!
 //! What is in memory, the page cache's or our own, is answered on the spot. Anything else is read by a helper
 //! thread, so a consumer of old data never stalls the shard.
+//!
+//! What has lain on the disk has its headers checked. The helper verifies checksums too, and decides every doubtful case.
 
 use std::io;
-use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,8 @@ use smallvec::smallvec;
 
 use super::Log;
 use crate::config::IoMode;
+use crate::log::chain::Chain;
+use crate::log::damage::Damage;
 use crate::log::file::SegmentFile;
 use crate::log::index::SegmentIndex;
 use crate::log::records::Lease;
@@ -24,7 +27,7 @@ use crate::types::Offset;
 
 /// Up to this size a range is copied, which costs less than a `sendfile` call of its own.
 const COPY_MAX_BYTES: usize = 16 << 10;
-/// The most that one partition reads from the disk for one fetch, unless its first batch is larger.
+/// The most that one partition reads from the disk, or checks, for one fetch, unless its first batch is larger.
 const DISK_READ_MAX_BYTES: usize = 4 << 20;
 /// A fetch that finds no memory for this long is answered without the partition's records.
 const MEMORY_WAIT_MAX: Duration = Duration::from_millis(100);
@@ -34,8 +37,9 @@ pub enum ReadError {
     OutOfRange,
     /// The log was deleted or is being cut, or the node is stopping.
     Closed,
-    /// The cause is in the broker's log.
+    /// The cause of this and the next is in the broker's log.
     Storage,
+    Damaged,
 }
 
 /// Who reads, which decides how far and with whose memory.
@@ -65,8 +69,10 @@ pub(super) struct Opened<'a> {
     pub file: &'a Arc<SegmentFile>,
     pub index: &'a SegmentIndex,
     pub written_bytes: u64,
-    /// Every batch that is written lies below this.
+    /// Every batch that is written to it lies below this.
     end_offset: Offset,
+    /// `None` if the segment is known to be damaged.
+    trusted_from: Option<u64>,
     lease: &'a Lease,
 }
 
@@ -81,9 +87,16 @@ impl ReadAt for Cached<'_> {
 }
 
 enum Attempt {
-    Read(Option<Records>),
-    /// The file, and the range of it in which to look.
-    OnDisk(Arc<SegmentFile>, Range<u64>, Lease),
+    Read(Records),
+    OnDisk(Arc<SegmentFile>, Chain, Lease),
+}
+
+/// Why a segment gave neither records nor an error.
+enum Miss {
+    /// It ends before the offset, and rightly so.
+    Gap,
+    /// What was wrong with it may no longer be.
+    Replaced,
 }
 
 impl Log {
@@ -129,17 +142,19 @@ impl Log {
             };
             let found = match self.with_segment(base_offset, |segment| self.try_read(segment, wanted)).await? {
                 None => continue,
-                Some(Attempt::Read(found)) => found,
-                Some(Attempt::OnDisk(file, span, lease)) => Box::pin(self.read_disk(file, span, lease, wanted)).await?,
+                Some(Attempt::Read(records)) => Ok(records),
+                Some(Attempt::OnDisk(file, chain, lease)) => {
+                    Box::pin(self.read_disk(file, chain, lease, wanted)).await?
+                }
             };
             match (found, next_base) {
-                (Some(records), _) => {
+                (Ok(records), _) => {
                     let is_backlog = next_base.is_some();
                     return Ok(Records { has_more: records.has_more || is_backlog, is_backlog, ..records });
                 }
-                // Compaction took the rest of this segment.
-                (None, Some(next_base)) => wanted.offset = next_base,
-                (None, None) => return Ok(Records::default()),
+                (Err(Miss::Replaced), _) => {}
+                (Err(Miss::Gap), Some(next_base)) => wanted.offset = next_base,
+                (Err(Miss::Gap), None) => return Ok(Records::default()),
             }
         }
     }
@@ -157,13 +172,16 @@ impl Log {
                     return Err(ReadError::Closed);
                 }
                 let place = state.place_of(base_offset);
-                let (segment, end_offset, lease) = (&mut state.segments[place], state.end_offset, &state.lease);
+                let end_offset = state.end_of(place);
+                let (segment, lease) = (&mut state.segments[place], &state.lease);
                 if segment.base_offset != base_offset {
                     return Ok(None);
                 }
                 segment.was_used = true;
                 if let (Some(file), Some(index)) = (&segment.file, &segment.index) {
-                    let looked = look(Opened { file, index, written_bytes: segment.written_bytes, end_offset, lease });
+                    let (written_bytes, trusted_from) = (segment.written_bytes, segment.trusted_from);
+                    let trusted_from = Some(trusted_from).filter(|_| segment.diagnosis.is_none());
+                    let looked = look(Opened { file, index, written_bytes, end_offset, trusted_from, lease });
                     return looked.map(Some).map_err(|error| self.report(&error));
                 }
             }
@@ -172,24 +190,35 @@ impl Log {
     }
 
     fn try_read(&self, segment: Opened<'_>, wanted: Wanted) -> io::Result<Attempt> {
-        let from = segment.index.position_for_offset(wanted.offset);
-        if self.dir.folder().io_mode == IoMode::PageCache {
-            match self.read_cached(&segment, from, wanted) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                found => return found.map(Attempt::Read),
-            }
-        }
-        Ok(Attempt::OnDisk(segment.file.clone(), from..segment.written_bytes, segment.lease.clone()))
+        let chain = Chain::to(wanted.offset, segment.index, segment.written_bytes, segment.end_offset);
+        let cached = segment.trusted_from.filter(|_| self.dir.folder().io_mode == IoMode::PageCache);
+        Ok(match cached.map(|trusted_from| self.read_cached(&segment, chain, trusted_from, wanted)) {
+            Some(Ok(records)) => Attempt::Read(records),
+            _ => Attempt::OnDisk(segment.file.clone(), chain, segment.lease.clone()),
+        })
     }
 
-    fn read_cached(&self, segment: &Opened<'_>, from: u64, wanted: Wanted) -> io::Result<Option<Records>> {
-        let Opened { file, index, mut written_bytes, end_offset, lease } = *segment;
+    /// Any failure, be it only a doubt, leaves the read to a helper thread.
+    fn read_cached(
+        &self,
+        segment: &Opened<'_>,
+        chain: Chain,
+        trusted_from: u64,
+        mut wanted: Wanted,
+    ) -> io::Result<Records> {
+        let Opened { file, index, mut written_bytes, end_offset, lease, .. } = *segment;
         let source = Cached(file, written_bytes);
-        let Some((position, first)) = scan::find_offset(&source, from, written_bytes, wanted.offset)? else {
-            return Ok(None);
-        };
+        let found = scan::find_offset(&source, chain.from, written_bytes, wanted.offset)?;
+        let found = found.filter(|(_, first)| first.base_offset() <= wanted.offset);
+        let (position, first) = found.ok_or(io::ErrorKind::WouldBlock)?;
+        if position < trusted_from {
+            wanted.max_bytes = wanted.max_bytes.min(DISK_READ_MAX_BYTES.max(first.size_bytes()));
+            if !chain.is_unbroken(&source, position + wanted.max_bytes.max(first.size_bytes()) as u64)? {
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
+        }
         if first.last_offset() >= wanted.until {
-            return Ok(Some(Records::default()));
+            return Ok(Records::default());
         }
         if wanted.until < end_offset.min(index.next_offset()) {
             let near = index.position_for_offset(wanted.until).max(position);
@@ -203,7 +232,7 @@ impl Log {
         let limit = position + wanted.max_bytes as u64;
         let end = match first_batch_bytes > wanted.max_bytes {
             true if wanted.at_least_one => position + first_batch_bytes as u64,
-            true => return Ok(Some(Records { has_more: true, ..Records::default() })),
+            true => return Ok(Records { has_more: true, ..Records::default() }),
             false if limit >= written_bytes => written_bytes,
             false => scan::last_boundary(&source, index.position_at_or_before(limit).max(position), limit)?,
         };
@@ -220,50 +249,54 @@ impl Log {
             }
             None => return Err(io::ErrorKind::WouldBlock.into()),
         };
-        Ok(Some(Records {
+        Ok(Records {
             file_end_bound: matches!(piece, Piece::File { .. }).then(|| index.offset_bound(end)),
             pieces: smallvec![piece],
             first_batch_bytes,
             has_more: end < written_bytes,
             is_backlog: false,
-        }))
+        })
     }
 
     async fn read_disk(
         &self,
         file: Arc<SegmentFile>,
-        Range { start: from, end }: Range<u64>,
+        chain: Chain,
         lease: Lease,
         wanted: Wanted,
-    ) -> Result<Option<Records>, ReadError> {
-        let nothing_yet = Records { has_more: true, ..Records::default() };
-        let mut size_bytes = wanted.max_bytes.min(DISK_READ_MAX_BYTES).min((end - from) as usize);
+    ) -> Result<Result<Records, Miss>, ReadError> {
+        let (nothing_yet, swaps) =
+            (Records { has_more: true, ..Records::default() }, self.state.borrow().compaction.swaps);
+        let mut size_bytes =
+            wanted.max_bytes.min(DISK_READ_MAX_BYTES).min(chain.end.saturating_sub(chain.from) as usize);
+        // The kernel reads ahead, so what comes from the page cache next may have come from the disk.
+        self.state.borrow_mut().segment(chain.base_offset).into_iter().for_each(|it| it.trusted_from = chain.end);
         // A second round is needed only if the first batch is larger than what was reserved.
         loop {
-            let Some(permit) = self.reserve_for_read(size_bytes, wanted).await else { return Ok(Some(nothing_yet)) };
+            let Some(permit) = self.reserve_for_read(size_bytes, wanted).await else { return Ok(Ok(nothing_yet)) };
             let file = file.clone();
             let read = move || {
-                let Some((position, first)) = scan::find_offset(&*file, from, end, wanted.offset)? else {
-                    return Ok(None);
-                };
-                let mut bytes = scan::read_batches(&file, position, end, wanted.offset, size_bytes, false)?;
-                let mut has_more = position + (bytes.len() as u64) < end && first.last_offset() < wanted.until;
+                let Some(first) = chain.find(&file, wanted.offset)? else { return Ok(None) };
+                let mut bytes = chain.read(&file, first, size_bytes)?;
                 let visible = record::batches(&bytes).flatten().take_while(|it| it.header.last_offset() < wanted.until);
                 let visible_bytes = visible.map(|batch| batch.bytes.len()).sum();
-                has_more &= visible_bytes == bytes.len();
+                let has_more = first.position + (bytes.len() as u64) < chain.end && visible_bytes == bytes.len();
                 bytes.truncate(visible_bytes);
-                Ok(Some((first.size_bytes(), has_more, bytes)))
+                Ok(Some((first.header.size_bytes(), has_more, bytes)))
             };
             let found: io::Result<_> = self.dir.disk().reads.run(read).await;
             if lease.is_revoked() {
                 return Err(ReadError::Closed);
             }
-            let Some((first_batch_bytes, has_more, bytes)) = found.map_err(|error| self.report(&error))? else {
-                return Ok(None);
+            let (first_batch_bytes, has_more, bytes) = match found {
+                Ok(Some(found)) => found,
+                Ok(None) => return Ok(Err(Miss::Gap)),
+                Err(_) if self.state.borrow().compaction.swaps != swaps => return Ok(Err(Miss::Replaced)),
+                Err(error) => return Err(self.report_at(wanted.offset, &error)),
             };
             if !bytes.is_empty() {
                 let pieces = smallvec![Piece::Memory(Permit::attach(permit, bytes))];
-                return Ok(Some(Records {
+                return Ok(Ok(Records {
                     pieces,
                     first_batch_bytes,
                     file_end_bound: None,
@@ -272,13 +305,19 @@ impl Log {
                 }));
             }
             if !has_more {
-                return Ok(Some(Records::default()));
+                return Ok(Ok(Records::default()));
             }
             if first_batch_bytes > wanted.max_bytes && !wanted.at_least_one {
-                return Ok(Some(nothing_yet));
+                return Ok(Ok(nothing_yet));
             }
             size_bytes = first_batch_bytes;
         }
+    }
+
+    fn report_at(&self, offset: Offset, error: &io::Error) -> ReadError {
+        let Some(damage) = Damage::of_error(error, offset) else { return self.report(error) };
+        self.note_damage(damage);
+        ReadError::Damaged
     }
 
     /// The fetch's other partitions may hold the very memory that this needs. So only a fetch that has nothing

@@ -127,6 +127,7 @@ impl Log {
 
     /// Removes the log's folder, once nothing is at work in it. If it had one, `release_name` must follow.
     pub async fn delete(self: &Rc<Self>) -> bool {
+        self.state.borrow_mut().is_deleted = true;
         futures_lite::future::zip(self.cancel_move(), self.finish_writing()).await;
         let _turns = (self.upkeep.take().await, self.loading.take().await);
         let has_folder = self.state.borrow().has_folder;

@@ -1,8 +1,10 @@
 //! The writer, which empties a log's queue. All the batches that are ready share one write.
 
 use std::collections::VecDeque;
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Log, Queued, Unavailable};
 use crate::config::IoMode;
@@ -17,6 +19,7 @@ const RUN_BATCHES_MAX: usize = 511;
 const RUN_MAX_BYTES: usize = 4 << 20;
 /// Each finished segment holds its index and a snapshot until it is sealed. With this many, the next roll waits.
 const UNSEALED_MAX: u64 = 16;
+const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
 
 /// The batches at the front of the queue that go into one write.
 #[derive(Clone, Copy, Default)]
@@ -102,11 +105,14 @@ impl Log {
 
     async fn write_run(self: &Rc<Self>, run: Run, file: Arc<SegmentFile>) -> Result<(), Unavailable> {
         let position = self.state.borrow_mut().writing().written_bytes;
-        let written = match self.dir.folder().io_mode {
-            IoMode::PageCache => self.write_buffered(run, &file, position).await,
-            IoMode::Direct => Box::pin(self.dir.disk().wait_for(self.write_direct(run, position))).await,
-        };
-        written.map_err(|error| self.fail(&error, "writing to"))?;
+        loop {
+            let written = match self.dir.folder().io_mode {
+                IoMode::PageCache => self.write_buffered(run, &file, position).await,
+                IoMode::Direct => Box::pin(self.dir.disk().wait_for(self.write_direct(run, position))).await,
+            };
+            let Err(error) = written else { break };
+            Box::pin(self.wait_for_room(error)).await?;
+        }
         self.storage.note_written(self.dir.disk(), run.size_bytes as u64);
         if self.must_sync_before_answering(run.next_offset) {
             Box::pin(self.sync(run.next_offset, file)).await?;
@@ -116,12 +122,39 @@ impl Log {
             state.recent.remember(run, &state.queue, state.end_offset, self.storage.limits.caches);
             state.queue.drain(..run.batches);
             state.writing().written_bytes += run.size_bytes as u64;
-            state.end_offset = run.next_offset;
+            (state.end_offset, state.is_starved) = (run.next_offset, false);
         }
         self.schedule_sync();
         (self.on_progress)(run.size_bytes);
         self.writer_moved.wake_all();
         Ok(())
+    }
+
+    /// Fails the folder, unless the write failed for lack of space. Its batches have their offsets, so they can only wait.
+    async fn wait_for_room(&self, error: io::Error) -> Result<(), Unavailable> {
+        let disk = self.dir.disk();
+        // A direct write that stops short gives no cause.
+        let is_short = error.kind() == io::ErrorKind::WriteZero;
+        if error.kind() != io::ErrorKind::StorageFull
+            && !(is_short && disk.space().await.is_some_and(|space| space.headroom_bytes() <= 0))
+        {
+            return Err(self.fail(&error, "writing to"));
+        }
+        self.storage.note_full(disk);
+        if disk.opens.run(move || disk.folder.shed_ballast()).await {
+            return Ok(());
+        }
+        if !std::mem::replace(&mut self.state.borrow_mut().is_starved, true) {
+            tracing::warn!("a write to {} waits until there is space: {error}", self.dir.path().display());
+        }
+        runtime::sleep(FULL_DISK_RETRY).await;
+        let state = self.state.borrow();
+        match (state.is_deleted, state.is_closed || self.is_offline()) {
+            // Its produces have been refused already.
+            (true, _) => Err(Unavailable),
+            (false, true) => Err(self.fail(&error, "writing to")),
+            (false, false) => Ok(()),
+        }
     }
 
     /// Creates the next segment, and leaves the finished one to be sealed meanwhile.

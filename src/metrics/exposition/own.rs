@@ -58,7 +58,7 @@ fn shards(text: &mut Text, node: &NodeFigures) {
 }
 
 fn storage(text: &mut Text, node: &NodeFigures) {
-    let rows: [Row<FolderFigures>; 5] = [
+    let rows: [Row<FolderFigures>; 8] = [
         ("ringway_log_dir_size_bytes", "Bytes in the folder's logs.", |it| it.size_bytes as f64),
         ("ringway_log_dir_capacity_bytes", "The size of its filesystem.", |it| it.total_bytes as f64),
         ("ringway_log_dir_free_bytes", "Free space on its filesystem.", |it| it.free_bytes as f64),
@@ -66,6 +66,11 @@ fn storage(text: &mut Text, node: &NodeFigures) {
             it.reserve_bytes as f64
         }),
         ("ringway_log_dir_offline", "1 if it has failed.", |it| it.is_offline.into()),
+        ("ringway_log_dir_damaged_segments", "Segments that are known to be damaged.", |it| it.damaged_segments as f64),
+        ("ringway_log_dir_repaired_segments_total", "Those repaired from another replica.", |it| {
+            it.repaired_segments as f64
+        }),
+        ("ringway_log_dir_scrubbed_bytes_total", "What the scrub has found sound.", |it| it.scrubbed_bytes as f64),
     ];
     for (name, help, value) in rows {
         let mut family = declare(text, name, help);

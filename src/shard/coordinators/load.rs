@@ -4,7 +4,7 @@ use std::io;
 
 use super::Machine;
 use crate::group::Malformed;
-use crate::log::{ReadError, Reader};
+use crate::log::{Damage, ReadError, Reader};
 use crate::record::{self, Batch, FormatError, Marker};
 use crate::runtime;
 use crate::shard::{Partition, Shard};
@@ -20,6 +20,8 @@ pub enum LoadError {
     Io(#[from] io::Error),
     #[error("the batch at offset {0} is damaged: {1}")]
     Batch(Offset, FormatError),
+    #[error("the batch at offset {0} is damaged")]
+    Unreadable(Offset),
     #[error("the record at offset {0} is damaged, or was written by a later version of Ringway")]
     Record(Offset),
 }
@@ -30,14 +32,22 @@ pub async fn load<M: Machine>(partition: &Partition) -> Result<M, LoadError> {
     let (shard, mut coordinator) = (partition.shard, M::new(partition));
     let mut next = partition.log.start_offset();
     while next < partition.high_watermark() {
-        let slice =
-            partition.log.read(Reader::Consumer, next, SLICE_BYTES, true).await.map_err(LoadError::Log)?.to_vec()?;
+        let slice = match partition.log.read(Reader::Consumer, next, SLICE_BYTES, true).await {
+            Err(ReadError::Damaged) => return Err(LoadError::Unreadable(next)),
+            // It found no memory in time, which must not pass for the end of the log.
+            Ok(records) if records.pieces.is_empty() && records.has_more => continue,
+            read => read.map_err(LoadError::Log)?.to_vec()?,
+        };
         if slice.is_empty() {
             break;
         }
         let first = next;
         for batch in record::batches(&slice) {
             let batch = batch.map_err(|error| LoadError::Batch(next, error))?;
+            if let Err(error) = record::verify_stored(batch.bytes) {
+                partition.log.note_damage(Damage { offset: next, cause: error.to_string() });
+                return Err(LoadError::Batch(next, error));
+            }
             load_batch(shard, &mut coordinator, batch)?;
             next = batch.header.next_offset();
             runtime::yield_if_needed().await;
@@ -51,7 +61,6 @@ pub async fn load<M: Machine>(partition: &Partition) -> Result<M, LoadError> {
 
 fn load_batch(shard: &Shard, coordinator: &mut impl Machine, batch: Batch) -> Result<(), LoadError> {
     let damaged = |error| LoadError::Batch(batch.header.base_offset(), error);
-    record::verify_stored(batch.bytes).map_err(damaged)?;
     if batch.header.is_control() {
         Marker::read(batch).into_iter().for_each(|marker| coordinator.load_marker(&batch.header, marker));
         return Ok(());

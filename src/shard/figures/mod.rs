@@ -138,6 +138,7 @@ impl Shard {
 fn count_replica(figures: &mut NodeFigures, partition: &PartitionFigures, is_reassigning: bool) {
     let (replication, folder) = (&mut figures.replication, &mut figures.folders[partition.folder]);
     folder.size_bytes += partition.size_bytes;
+    folder.damaged_segments += partition.damaged_segments;
     folder.bytes_in_per_second += partition.rates.bytes_in;
     replication.partitions += 1;
     replication.offline_replicas += usize::from(folder.is_offline);

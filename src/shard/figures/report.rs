@@ -94,6 +94,7 @@ impl Partition {
             high_watermark: self.high_watermark().0,
             end_offset: self.log.end_offset().0,
             lag: self.lag(),
+            damaged_segments: self.log.damaged_segments().len(),
             rates: self.meter.rates(window),
             ..PartitionFigures::default()
         }
