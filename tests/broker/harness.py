@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import shutil
 import socket
 import subprocess
 import threading
@@ -15,6 +16,7 @@ from records import build_batch
 KIB, MIB = 1 << 10, 1 << 20
 IO_MODES = ["page-cache", "direct"]
 STORAGE_ERROR = 56
+NOBODY = 65534
 
 
 class Broker(Node):
@@ -94,6 +96,15 @@ class Broker(Node):
 
     def segments(self, topic, partition=0):
         return sorted((self.data / f"{topic.name}-{partition}").glob("*.log"))
+
+
+def as_ordinary_user(broker):
+    if os.geteuid() == 0:
+        # The build folder may be closed to other users.
+        broker.binary = shutil.copy(broker.binary, broker.folder)
+        os.chown(broker.folder, NOBODY, NOBODY)
+        broker.options |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+    return broker
 
 
 def memlock_at_most(size_bytes):

@@ -10,20 +10,20 @@ import struct
 
 import pytest
 
-from harness import IO_MODES, KIB, MIB, contents, is_served, memlock_at_most, produce_to_all, values
+from harness import (
+    IO_MODES,
+    KIB,
+    MIB,
+    as_ordinary_user,
+    contents,
+    is_served,
+    memlock_at_most,
+    produce_to_all,
+    values,
+)
 from records import build_batch
 
-NOBODY = 65534
 LOAD, JUMP_IF_EQUAL, JUMP_IF_SET = 0x20, 0x15, 0x45
-
-
-def as_ordinary_user(broker):
-    if os.geteuid() == 0:
-        # The build folder may be closed to other users.
-        broker.binary = shutil.copy(broker.binary, broker.folder)
-        os.chown(broker.folder, NOBODY, NOBODY)
-        broker.options |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-    return broker
 
 
 def forbid_io_uring():
