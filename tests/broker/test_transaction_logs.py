@@ -26,52 +26,15 @@ from transactions import (
     committed_values,
     stable_offset,
 )
-
-SETTINGS = {
-    "transaction.state.log.num.partitions": 2,
-    "offsets.topic.num.partitions": 1,
-    "log.initial.task.delay.ms": 100,
-    "log.retention.check.interval.ms": 100,
-    "log.cleaner.backoff.ms": 100,
-}
-UNVERIFIED = {**SETTINGS, "transaction.partition.verification.enable": "false"}
-# Enough for the oldest 4,096 to leave memory.
-ROUNDS, PRODUCERS = 20, 500
-
-
-def write_unannounced(client, topic, producers, epoch, record):
-    """One transactional batch from each producer, of which no coordinator knows."""
-    stamp = {"flags": TRANSACTIONAL, "producer_epoch": epoch, "base_sequence": 0}
-    batches = [(0, build_batch([record], producer_id=n, **stamp)) for n in producers]
-    reply = client.call("Produce", 9, transactional_id="any", **produce_fields(topic, batches))
-    assert {p.error_code for p in reply.responses[0].partition_responses} == {Error.NONE}
-
-
-def mark(client, topic, producers, epoch, outcome, coordinator_epoch=0):
-    """The error codes of markers that are written by hand."""
-    marker = {
-        "producer_epoch": epoch,
-        "transaction_result": outcome == COMMIT,
-        "coordinator_epoch": coordinator_epoch,
-        "topics": [{"name": topic.name, "partition_indexes": [0]}],
-    }
-    markers = [{"producer_id": n, **marker} for n in producers]
-    reply = client.call("WriteTxnMarkers", 1, markers=markers)
-    return {m.topics[0].partitions[0].error_code for m in reply.markers}
-
-
-def write_many_aborts(client, topic):
-    """Gives the values that were committed among them, by a producer that also aborts."""
-    for epoch in range(0, 2 * ROUNDS, 2):
-        write_unannounced(client, topic, range(PRODUCERS), epoch, Record(b"lost" * 20, b"0"))
-        assert mark(client, topic, range(PRODUCERS), epoch, ABORT) == {Error.NONE}
-        write_unannounced(client, topic, [0], epoch + 1, Record(b"%d" % epoch, b"%d" % epoch))
-        assert mark(client, topic, [0], epoch + 1, COMMIT) == {Error.NONE}
-    return [b"%d" % epoch for epoch in range(0, 2 * ROUNDS, 2)]
-
-
-def abort_files(broker, topic):
-    return list((broker.data / f"{topic.name}-0").glob("*.aborts"))
+from unannounced import (
+    PRODUCERS,
+    SETTINGS,
+    UNVERIFIED,
+    abort_files,
+    mark,
+    write_many_aborts,
+    write_unannounced,
+)
 
 
 @pytest.mark.parametrize("mode", IO_MODES)
@@ -80,21 +43,21 @@ def test_aborts_that_left_memory_survive_a_crash_and_their_files_loss_until_rete
     client = broker.connect()
     topic = client.create_topic(configs={"segment.bytes": MIB})
     kept = write_many_aborts(client, topic)
-    eventually(lambda: abort_files(broker, topic))
+    eventually(lambda: abort_files(broker.data, topic))
     few = client.fetch(topic, 0, isolation_level=READ_COMMITTED, max_bytes=20_000)
     assert 100 < len(aborted(few)) < 200, "the list follows the records"
     broker.kill()
     assert committed_values(broker.restart(), topic, max_bytes=20_000) == kept
 
     broker.stop()
-    eventually(lambda: abort_files(broker, topic))[0].unlink()
+    eventually(lambda: abort_files(broker.data, topic))[0].unlink()
     client = broker.restart()
     assert committed_values(client, topic, max_bytes=20_000) == kept
     client.produce(topic, build_batch([b"last"]))
-    eventually(lambda: abort_files(broker, topic))
+    eventually(lambda: abort_files(broker.data, topic))
     everything = [{"name": topic.name, "partitions": [{"partition_index": 0, "offset": -1}]}]
     client.call("DeleteRecords", 2, topics=everything, timeout_ms=30_000)
-    eventually(lambda: not abort_files(broker, topic))
+    eventually(lambda: not abort_files(broker.data, topic))
 
 
 def test_compaction_forgets_an_abort_before_it_removes_its_marker(start):
@@ -103,11 +66,11 @@ def test_compaction_forgets_an_abort_before_it_removes_its_marker(start):
     topic = client.create_topic(configs={**COMPACT_SOON, "delete.retention.ms": 0})
     write_unannounced(client, topic, [PRODUCERS], 0, Record(b"holds the cleaner back", b"open"))
     kept = write_many_aborts(client, topic)
-    eventually(lambda: abort_files(broker, topic))
+    eventually(lambda: abort_files(broker.data, topic))
     mark(client, topic, [PRODUCERS], 0, ABORT)
     # At most each producer's last batch and marker stay, as headers.
     compact_until(client, topic, lambda: len(client.read_batches(topic)) < 3 * PRODUCERS)
-    assert not abort_files(broker, topic)
+    assert not abort_files(broker.data, topic)
     broker.kill()
     assert [value for value in committed_values(broker.restart(), topic) if value] == kept
 
