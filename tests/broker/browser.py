@@ -1,6 +1,5 @@
 """Headless Chromium with one tab, driven over its DevTools pipe. It can reach only 127.0.0.1."""
 
-import base64
 import fcntl
 import json
 import os
@@ -49,10 +48,7 @@ class Browser:
         os.close(their_write)
         self.commands, self.answers = os.fdopen(our_write, "wb"), our_read
         self.unread, self.sent, self.events, self.session = b"", 0, [], {}
-        target = self.call("Target.createTarget", url="about:blank")
-        self.session = self.call("Target.attachToTarget", flatten=True, **target)
-        for domain in "Runtime", "Log", "Network":
-            self.call(f"{domain}.enable")
+        self.tab = None
 
     def call(self, method, **params):
         self.sent += 1
@@ -73,9 +69,16 @@ class Browser:
         return json.loads(message)
 
     def open(self, url, width=1280, height=800):
+        """Takes a new tab, since a page that is being left goes on polling and reporting errors."""
+        self.session, last = {}, self.tab
+        self.tab = self.call("Target.createTarget", url="about:blank")
+        if last:
+            self.call("Target.closeTarget", **last)
+        self.session = self.call("Target.attachToTarget", flatten=True, **self.tab)
+        for domain in "Runtime", "Log", "Network":
+            self.call(f"{domain}.enable")
         screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **screen)
-        self.events.clear()
         self.call("Page.navigate", url=url)
 
     def evaluate(self, expression):
@@ -94,7 +97,8 @@ class Browser:
         return eventually(lambda: [text for text in self.texts(selector) if words in text], 90)
 
     def _reported(self, method):
-        return [event["params"] for event in self.events if event.get("method") == method]
+        wanted = {"method": method, **self.session}.items()
+        return [event["params"] for event in self.events if wanted <= event.items()]
 
     def requests(self):
         """The method and address of everything that the page has asked for."""
@@ -106,14 +110,6 @@ class Browser:
         logged = [each["entry"] for each in self._reported("Log.entryAdded")]
         thrown = self._reported("Runtime.exceptionThrown")
         return thrown + [entry for entry in logged if entry["level"] == "error"]
-
-    def screenshot(self):
-        """The whole page, as a PNG."""
-        page = self.call("Page.getLayoutMetrics")["cssContentSize"]
-        shot = self.call(
-            "Page.captureScreenshot", captureBeyondViewport=True, clip={**page, "scale": 1}
-        )
-        return base64.b64decode(shot["data"])
 
     def close(self):
         """Chromium ends when its pipe does."""
