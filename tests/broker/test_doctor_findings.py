@@ -4,6 +4,7 @@ The scenarios mostly wait for the broker's windows of a few seconds, so several 
 Those in which the kernel holds a broker back are in `shortages`.
 """
 
+import functools
 import json
 import os
 import threading
@@ -45,7 +46,7 @@ from groups import (
     protocols,
     subscription,
 )
-from harness import KIB, create_wide_topic, fetch_fields
+from harness import KIB, create_wide_topic, fetch_fields, produce_fields
 from records import build_batch
 
 AT_ONCE = 7
@@ -94,13 +95,19 @@ def under_replicated_names_one_cause_after_another(clinic):
 
 @scenario
 def small_batches_names_the_client(clinic):
-    broker = clinic.start()
-    topic = broker.connect().create_topic()
-    client = clinic.connect(broker.address, "one-by-one")
-    stop = produce(clinic, client, topic, build_batch([b"x"]), times=500)
+    # The finding takes real CPU, of which a busy machine gives each thread little. So three shards
+    # get work, and with acks=0 a socket's worth stays queued while this process waits for its turn.
+    broker = clinic.start({"ringway.shards": 3})
+    topic, stops = broker.connect().create_topic(3), []
+    for partition in range(3):
+        client = clinic.connect(broker.address, "one-by-one")
+        fields = produce_fields(topic, [(partition, build_batch([b"x"]))]) | {"acks": 0}
+        frames = client.frame("Produce", 9, **fields) * 10_000
+        stops.append(clinic.repeat(functools.partial(client.socket.sendall, frames)))
     finding = sees(broker.address, "small-batches", '"one-by-one" at 127.0.0.1', "1.0 records")
     assert set(settings_of(finding)) == {"linger.ms", "batch.size"}
-    stop()
+    for stop in stops:
+        stop()
     produce(clinic, client, topic, build_batch([b"x"] * 500), pause_s=0.05)
     sees_go(broker.address, "small-batches")
 
