@@ -60,3 +60,32 @@ pub use topic::{
     unsupported_topic_overrides,
 };
 pub use transactions::TransactionConfig;
+
+/// The private parsers that the targets in `fuzz/` call.
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing {
+    use super::{file, jaas, properties};
+
+    /// A login module's class and options.
+    pub type Module = (String, std::collections::BTreeMap<String, super::Secret>);
+
+    pub fn entries(path: &str, bytes: &[u8]) -> Option<Vec<(String, String)>> {
+        Some(file::entries(path, bytes).ok()?.into_iter().map(|it| (it.key, it.value)).collect())
+    }
+
+    pub fn properties(text: &str) -> Option<Vec<(String, String)>> {
+        Some(properties::parse(text).ok()?.into_iter().map(|it| (it.key, it.value)).collect())
+    }
+
+    pub fn jaas_line(text: &str) -> Option<Vec<Module>> {
+        Some(jaas::parse_line(text).ok()?.into_iter().map(|it| (it.class, it.options)).collect())
+    }
+
+    /// Reads the file at `path`, never the one that `java_options` name.
+    pub fn jaas_file(path: &str, java_options: &str) -> Option<Vec<Module>> {
+        let properties = jaas::JavaProperties::parse(java_options);
+        let _named = properties.jaas_path();
+        let modules = jaas::read_file(path, &properties).ok()?.into_values().flatten();
+        Some(modules.map(|it| (it.class, it.options)).collect())
+    }
+}

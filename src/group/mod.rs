@@ -58,3 +58,10 @@ pub fn partition_for(group: &str, partition_count: i32) -> i32 {
 pub(crate) fn keep(text: &str) -> Text {
     Text::from_string(text.to_owned())
 }
+
+/// The private parsers that the targets in `fuzz/` call.
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing {
+    pub use super::consumer::Pattern;
+    pub use super::embedded::{Subscription, read_assignment, subscribed_topics, write_assignment};
+}

@@ -95,7 +95,7 @@ impl Request {
         Self::read(Timed::new(stream, READ_MAX))
     }
 
-    fn read(mut source: impl Read) -> Result<Self, Response> {
+    pub fn read(mut source: impl Read) -> Result<Self, Response> {
         let (mut buffer, mut filled_bytes) = (vec![0; HEAD_MAX_BYTES], 0);
         let too_large = || Response::line(Status::TooLarge, "a request may have 16 KiB and 100 headers");
         while filled_bytes < HEAD_MAX_BYTES {

@@ -13,3 +13,11 @@ mod token;
 
 pub use server::{ListenError, listen};
 pub use site::{Site, Stage};
+
+/// The private parsers that the targets in `fuzz/` call.
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing {
+    pub use super::message::{Request, Status};
+    pub use super::status::file;
+    pub use super::token::check;
+}

@@ -20,7 +20,7 @@ const BELIEVED_MAX_BYTES: usize = 4 << 20;
 
 /// A segment's batches, from the index entry before some offset on.
 #[derive(Clone, Copy)]
-pub(super) struct Chain {
+pub struct Chain {
     pub from: u64,
     pub end: u64,
     /// What the index says of the first batch: its last offset, unless it is the segment's first.
@@ -31,7 +31,7 @@ pub(super) struct Chain {
 
 /// One batch of a chain.
 #[derive(Clone, Copy)]
-pub(super) struct Link {
+pub struct Link {
     pub position: u64,
     pub header: BatchHeader,
     /// Where the batch before it ends.

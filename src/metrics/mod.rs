@@ -22,3 +22,13 @@ pub use phases::{during, enter, in_phase};
 pub use requests::{Kind, Meter, RequestCounts, Trace, Unsent, count_errors, parked, waiting};
 pub use topics::{PartitionMeter, TopicCounts, count_flush, count_topic, work_of};
 pub use window::{Recent, Window};
+
+/// What the targets in `fuzz/` call.
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing {
+    pub fn labelled_gauge(label: &str) -> String {
+        let mut text = super::text::Text::default();
+        text.gauge("name", "Help.").sample(&[("label", &label)], 1);
+        text.0
+    }
+}

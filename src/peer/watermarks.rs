@@ -7,7 +7,7 @@ use std::time::Duration;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{BrokerId, ListOffsetsRequest, TopicName};
 
-use super::{Connection, PeerError};
+use super::{Connection, PeerError, Reader};
 
 const VERSION: i16 = 7;
 const CONSUMER: BrokerId = BrokerId(-1);
@@ -16,7 +16,6 @@ const NOT_AS_ASKED: PeerError = PeerError::Malformed("it does not answer the par
 
 /// Gives one answer for each topic and index, in their order.
 pub async fn ask(connection: &mut Connection, partitions: &[(Arc<str>, i32)]) -> Result<Vec<Option<i64>>, PeerError> {
-    let topics = || partitions.chunk_by(|left, right| left.0 == right.0);
     let topic = |partitions: &[(Arc<str>, i32)]| {
         let partition =
             |(_, index): &(_, i32)| ListOffsetsPartition::default().with_partition_index(*index).with_timestamp(LATEST);
@@ -24,12 +23,19 @@ pub async fn ask(connection: &mut Connection, partitions: &[(Arc<str>, i32)]) ->
             .with_name(TopicName(partitions[0].0.to_string().into()))
             .with_partitions(partitions.iter().map(partition).collect())
     };
-    let request = ListOffsetsRequest::default().with_replica_id(CONSUMER).with_topics(topics().map(topic).collect());
-    let mut reply = connection.call(&request, VERSION, Duration::ZERO, pending()).await?;
+    let topics = by_topic(partitions).map(topic).collect();
+    let request = ListOffsetsRequest::default().with_replica_id(CONSUMER).with_topics(topics);
+    read_reply(partitions, connection.call(&request, VERSION, Duration::ZERO, pending()).await?)
+}
 
+fn by_topic(partitions: &[(Arc<str>, i32)]) -> impl Iterator<Item = &[(Arc<str>, i32)]> {
+    partitions.chunk_by(|left, right| left.0 == right.0)
+}
+
+pub fn read_reply(partitions: &[(Arc<str>, i32)], mut reply: Reader) -> Result<Vec<Option<i64>>, PeerError> {
     let (_throttle_ms, _topics) = (reply.i32()?, reply.count()?);
     let mut watermarks = Vec::with_capacity(partitions.len());
-    for asked in topics() {
+    for asked in by_topic(partitions) {
         if reply.bytes()? != asked[0].0.as_bytes() || reply.count()? != asked.len() {
             return Err(NOT_AS_ASKED);
         }

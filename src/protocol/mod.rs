@@ -18,3 +18,10 @@ pub use examine::EXAMINE_KEY;
 pub use frame::{EncodeError, Guarded, RequestHead, decode, decode_reply, encode_response, guard, request_name};
 pub use malformed::Malformed;
 pub use walk::ELEMENT_MAX_BYTES;
+
+/// The private parsers that the targets in `fuzz/` call.
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing {
+    pub use super::layout::{Field, Kind, Layout};
+    pub use super::layouts::{LAYOUTS, REPLY_LAYOUTS};
+}

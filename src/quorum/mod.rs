@@ -35,3 +35,13 @@ pub use store::{Owner, Payload, Snapshot, Stored};
 fn encode(value: &impl serde::Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("plain data has a postcard form")
 }
+
+/// The private parsers that the targets in `fuzz/` call.
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing {
+    pub use super::wire::{WireError, denial, encode_frame, preamble, read_frame, read_preamble};
+
+    pub fn read_log(folder: &std::path::Path) -> Result<Vec<super::Stored>, super::QuorumError> {
+        super::disk::Log::open(folder).map(|(_, frames)| frames)
+    }
+}

@@ -22,3 +22,11 @@ pub use failure::Failure;
 pub use stream::{BURST_BYTES, Stream};
 pub use timed::Timed;
 pub use tls::{Tls, provider};
+
+/// The private parsers that the targets in `fuzz/` call.
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing {
+    pub use super::pem::blocks;
+    pub use super::stores::{identity, trusted};
+    pub use super::trust::Trust;
+}
