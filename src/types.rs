@@ -143,6 +143,13 @@ pub struct Now {
     pub wall_ms: i64,
 }
 
+impl Now {
+    /// By how much the wall clock was set forward since `earlier`. Negative if it was set back.
+    pub fn jump_ms(self, earlier: Self) -> i64 {
+        self.wall_ms - earlier.wall_ms - (self.monotonic_ms - earlier.monotonic_ms) as i64
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -181,7 +181,9 @@ impl Connection {
         poll_fn(|context| self.poll_answered(context)).await?;
         let mut context = api::Context::new(self.shard, &request, self.peer, self.listener, &self.principal);
         context.allowance = allowance.filter(|_| !context.is_peer);
-        self.activity.is_peer.set(context.is_peer);
+        if !self.activity.is_peer.replace(context.is_peer) && context.is_peer {
+            self.socket.socket().resend_promptly();
+        }
         let Self { shard, socket, activity, frames, read_ahead, sessions, output, .. } = self;
         let is_hurried = Cell::new(false);
         let listen = poll_fn(|waker| {

@@ -259,6 +259,6 @@ fn begin_connecting(address: SocketAddr, config: &BrokerConfig) -> io::Result<So
     }
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-        _ => Ok(Socket::new(socket.into())),
+        _ => Ok(Socket::new(socket.into())).inspect(Socket::resend_promptly),
     }
 }

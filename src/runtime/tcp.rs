@@ -1,4 +1,4 @@
-//! What the kernel knows of a TCP connection.
+//! What the kernel knows of a TCP connection, and how soon it sends again.
 
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -6,6 +6,10 @@ use rustix::net::sockopt::{socket_recv_buffer_size, socket_send_buffer_size};
 use serde::{Deserialize, Serialize};
 
 use super::Socket;
+
+/// From linux/tcp.h, since Linux 6.15.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
+const RESEND_PAUSE_MAX_MS: libc::c_int = 2000;
 
 /// Amounts and times cover a stretch of the connection's life, and sizes are those at its end. What an older kernel
 /// does not report is zero.
@@ -47,6 +51,17 @@ impl TcpFigures {
 }
 
 impl Socket {
+    /// TCP doubles its pause with each loss, so a connection can stay silent long after the network has healed. This
+    /// caps the pause. An older kernel refuses, and is left to its own.
+    pub fn resend_promptly(&self) {
+        let (socket, pause_ms) = (self.as_fd().as_raw_fd(), RESEND_PAUSE_MAX_MS);
+        let size_bytes = size_of_val(&pause_ms) as libc::socklen_t;
+        // SAFETY: the kernel only reads the integer, whose size it is given.
+        unsafe {
+            libc::setsockopt(socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (&raw const pause_ms).cast(), size_bytes)
+        };
+    }
+
     /// From the start of the connection.
     pub fn tcp_figures(&self) -> Option<TcpFigures> {
         let mut size_bytes = size_of::<libc::tcp_info>() as libc::socklen_t;

@@ -25,6 +25,8 @@ pub const MARKER_SILENCE_MS: u64 = 3000;
 /// The pause after a marker was refused. It doubles while that goes on.
 const MARKER_RETRY_MIN_MS: u64 = 5;
 const MARKER_RETRY_MAX_MS: u64 = 250;
+/// What is overdue when it is loaded may only seem so, by a clock that is ahead. Its producer gets this long to go on.
+const OVERDUE_GRACE_MS: i32 = 10_000;
 /// Requests that may wait for one transaction's markers. A producer sends one to each shard of each leader.
 const PARKED_MAX: usize = 256;
 /// Timers that one step acts on, so that the shard can serve requests in between.
@@ -215,11 +217,14 @@ impl Coordinator {
     /// Appends and applies a record, and sets in motion what its phase calls for.
     fn store(&mut self, step: &mut Step, id: &Text, value: Option<Transaction>) {
         let id = self.transactions.get_key_value(id).map_or_else(|| keep(id), |(kept, _)| kept.clone());
+        let was_open = self.transactions.get(&id).is_some_and(|old| old.phase == Phase::Ongoing);
         let record = Record { id: id.clone(), value };
         step.effects.records.push(record.clone());
         self.apply(record);
         let Some(transaction) = self.transactions.get(&id) else { return };
-        if let Some(due_ms) = due_ms(&self.config, transaction, step.now) {
+        if was_open && transaction.phase == Phase::Ongoing {
+            // Its timer stands. Another look at the wall clock would count a jump against it.
+        } else if let Some(due_ms) = due_ms(&self.config, transaction, step.now) {
             self.timers.set(&id, due_ms);
         } else if let Transaction { phase: Phase::Prepare(outcome), producer, protocol, .. } = *transaction {
             let marker = Marker { outcome, coordinator_epoch: self.epoch.0 };
@@ -282,7 +287,11 @@ fn due_ms(config: &TransactionConfig, transaction: &Transaction, now: Now) -> Op
     };
     // The clock of the node that stored the time may be ahead of ours.
     let passed_ms = now.wall_ms.saturating_sub(since_ms).max(0);
-    Some(now.monotonic_ms + i64::from(span_ms).saturating_sub(passed_ms).max(0) as u64)
+    let left_ms = match i64::from(span_ms).saturating_sub(passed_ms) {
+        ..=0 => span_ms.clamp(0, OVERDUE_GRACE_MS).into(),
+        left_ms => left_ms,
+    };
+    Some(now.monotonic_ms + left_ms as u64)
 }
 
 fn charge_bytes(id: &str, transaction: &Transaction) -> usize {

@@ -1,7 +1,6 @@
 """What the doctor's tests share: patients, loads, and following the advice as it is printed."""
 
 import contextlib
-import ctypes
 import json
 import os
 import re
@@ -20,9 +19,9 @@ from client import Client
 from cluster import Cluster, kafka_home, ringway_binary
 from delay_line import FAR
 from harness import Broker, produce_fields
+from namespaces import leave_for_new_namespace
 from three_nodes import Trio
 
-CLONE_NEWNET = 0x40000000
 PATIENCE_S = 90
 LOAD_MAX_S = 200
 SCENARIOS = []
@@ -175,9 +174,8 @@ class Clinic(contextlib.ExitStack):
 
     def move_far_away(self, round_trip_ms):
         """Moves this thread, and all that it starts, to a network namespace with a long path."""
-        if ctypes.CDLL(None).unshare(CLONE_NEWNET) != 0:
+        if not leave_for_new_namespace():
             pytest.skip("only root can make a network namespace")
-        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
         command = [sys.executable, Path(__file__).with_name("delay_line.py"), str(round_trip_ms)]
         line = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.enter_context(line).stdout.readline() == b"ready\n"

@@ -8,25 +8,19 @@ round trip. It ends when its standard input closes.
 """
 
 import collections
-import fcntl
 import os
 import select
-import struct
-import subprocess
 import sys
 import time
 
+from namespaces import MTU, open_tun
+
 NEAR, FAR = "10.9.0.1", "10.9.0.2"
-TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x0001, 0x1000
-MTU = 9000
 
 
 def main():
     delay_s = float(sys.argv[1]) / 2000
-    device = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", b"far", IFF_TUN | IFF_NO_PI))
-    for command in (f"address add {NEAR}/24 dev far", f"link set far up mtu {MTU} txqlen 10000"):
-        subprocess.run(["ip", *command.split()], check=True)
+    device = open_tun("far", NEAR)
     print("ready", flush=True)
 
     waiting = collections.deque()

@@ -50,10 +50,10 @@ class Schedule:
     """Each fault ends with all nodes running, but the next does not wait for them to catch up."""
 
     def __init__(self, trio):
-        self.trio, self.random = trio, random.Random(SEED)
+        self.trio, self.random, self.deck = trio, random.Random(SEED), []
 
-    def run(self):
-        faults = [
+    def faults(self):
+        return [
             self.kill_one,
             self.freeze_one,
             self.kill_all,
@@ -62,12 +62,13 @@ class Schedule:
             self.stop_one,
             self.kill_while_starting,
         ]
+
+    def run(self, seconds=SECONDS):
         # Counted, not timed, so that a slow machine meets the same faults. One takes about 3 s.
-        deck = []
-        for _ in range(max(1, round(SECONDS / 3))):
-            deck = deck or self.random.sample(faults, len(faults))
+        for _ in range(max(1, round(seconds / 3))):
+            self.deck = self.deck or self.random.sample(self.faults(), len(self.faults()))
             self.wait(0.5, 1.5)
-            deck.pop()(*self.random.sample(self.trio.nodes, 3))
+            self.deck.pop()(*self.random.sample(self.trio.nodes, 3))
             self.assert_none_died()
         self.trio.revive()
 

@@ -1,108 +1,16 @@
 """Real clients on three real nodes that are killed, frozen and restarted. See faults.py."""
 
-from contextlib import contextmanager
-
 import pytest
 
-from audit import audit_offsets, audit_order, audit_places, audit_same, audit_transactions
-from client import eventually
 from cluster import Cluster
-from copiers import Echo, LibraryCopier, WireCopier
-from faults import (
-    PARTITIONS,
-    SECONDS,
-    SEED,
-    SETTINGS,
-    SMALL_SEGMENTS,
-    Schedule,
-    audit_replicas,
-    batches_on_disk,
-    end_offset,
-)
-from three_nodes import Trio
-from workloads import (
-    GROUP,
-    TRANSACTION,
-    Committer,
-    Reader,
-    WireWorker,
-    Writer,
-    coordinator,
-    fetch_offset,
-    reading,
-    working,
-)
+from faults import SECONDS, SETTINGS, Schedule
+from survival import assert_survives, assert_transactions_survive, end_offsets, three_nodes
 
 pytestmark = pytest.mark.timeout(300 + 3 * SECONDS)
-READ_COMMITTED = 1
-
-
-@contextmanager
-def three_nodes(settings):
-    print(f"to repeat: FAULT_SEED={SEED} FAULT_SECONDS={SECONDS:g}")
-    with Cluster("ringway", nodes=3, settings=settings) as cluster:
-        trio = Trio(cluster)
-        try:
-            yield trio
-            assert [node.id for node in trio.nodes if "panicked" in node.log.read_text()] == []
-        finally:
-            for client in trio.clients.values():
-                client.close()
-            for node in trio.nodes:
-                print(f"--- node {node.id}\n{node.log.read_text()[-20_000:]}")
-
-
-def create_topic(trio):
-    """Each node leads one partition."""
-    placements = [trio.nodes[n:] + trio.nodes[:n] for n in range(PARTITIONS)]
-    return trio.create(*placements, configs=SMALL_SEGMENTS)
-
-
-def committers_of(trio, topic):
-    """The groups' names hash to one partition of the offsets topic each."""
-    return [Committer(trio, topic, group) for group in "abc"]
-
-
-def end_offsets(trio, topic, **fields):
-    return [end_offset(trio, topic, partition, **fields) for partition in range(PARTITIONS)]
-
-
-def audit_writes(trio, topic, writers, reader):
-    findings = audit_replicas(trio, topic)
-    for partition in range(PARTITIONS):
-        stored = [
-            (record.offset, *record.value.rstrip(b".").decode().split())
-            for batch in batches_on_disk(trio.nodes[0], topic, partition)
-            for record in batch.records
-        ]
-        findings += audit_same("the log and its reader", [stored, reader.seen[partition]])
-        for writer in writers:
-            own = [(offset, int(number)) for offset, tag, number in stored if tag == writer.tag]
-            told = writer.acknowledged[partition]
-            findings += audit_order([n for _, n in own], [n for _, n in told], writer.sent)
-            # librdkafka gives no offset for a batch whose success it infers from a later one's.
-            findings += audit_places(own, [(at, n) for at, n in told if at is not None and at >= 0])
-    return findings
-
-
-def assert_survives(trio, disturb):
-    topic = create_topic(trio)
-    # The second gives up on a frozen node, and so repeats batches that may have been stored.
-    impatient = {"socket.timeout.ms": 1000, "request.timeout.ms": 500, "compression.type": "lz4"}
-    writers = [Writer(trio, topic, "patient"), Writer(trio, topic, "impatient", impatient)]
-    reader, committers = Reader(trio, topic), committers_of(trio, topic)
-    with reading(reader):
-        with working(*writers, *committers):
-            disturb(topic)
-        reader.read_to(end_offsets(trio, topic))
-
-    assert audit_writes(trio, topic, writers, reader) == []
-    assert [finding for c in committers for finding in audit_offsets(c.readings)] == []
-    assert [error for writer in writers for error in writer.errors] == []
 
 
 def test_nothing_acknowledged_is_lost_doubled_or_reordered():
-    with three_nodes(SETTINGS) as trio:
+    with three_nodes(Cluster("ringway", 3, SETTINGS)) as trio:
         assert_survives(trio, lambda _: Schedule(trio).run())
 
 
@@ -115,71 +23,10 @@ def test_a_rolling_restart_gives_no_error_that_cannot_be_retried():
                 node.wait_ready(brokers=3)
                 end_offsets(trio, topic)
 
-    with three_nodes(SETTINGS) as trio:
+    with three_nodes(Cluster("ringway", 3, SETTINGS)) as trio:
         assert_survives(trio, roll)
 
 
-def committed_position(trio, group, topic):
-    """Waits until no open transaction holds an offset of the group."""
-    asker, key = WireWorker(trio), (GROUP, group)
-    reply = eventually(
-        lambda: asker.attempt(coordinator, key, lambda client: fetch_offset(client, group, topic))
-    )
-    asker.finish()
-    assert reply.error_code == 0
-    return reply.committed_offset
-
-
-def has_ended(trio, transactional_id):
-    """A transaction that wrote nothing holds no reader back, yet gets markers when it times out."""
-
-    def describe(client):
-        reply = client.call("DescribeTransactions", 0, transactional_ids=[transactional_id])
-        return reply.transaction_states[0]
-
-    asker = WireWorker(trio)
-    found = asker.attempt(coordinator, (TRANSACTION, transactional_id), describe)
-    asker.finish()
-    return found and found.transaction_state in ("Empty", "CompleteCommit", "CompleteAbort")
-
-
-def assert_transactions_survive(trio, disturb, echo_patience_s=0.1):
-    source, sink, echo = create_topic(trio), create_topic(trio), Echo(trio, echo_patience_s)
-    copiers = [
-        LibraryCopier(trio, source, sink, "library"),
-        WireCopier(trio, source, sink, "older", 1, echo),
-        WireCopier(trio, source, sink, "newer", 2, echo),
-    ]
-    reader = Reader(trio, sink)
-    with reading(reader):
-        with working(Writer(trio, source, "input", pause_s=0.02), *copiers, echo):
-            disturb()
-        # What the loops left open must time out, and nothing else may hold a reader back.
-        positions = [committed_position(trio, copier.tag, source) for copier in copiers]
-        eventually(lambda: all(has_ended(trio, copier.tag) for copier in copiers))
-        eventually(lambda: is_stable(trio, sink))
-        reader.read_to(end_offsets(trio, sink))
-    # One that starts now depends on the stored index of aborted transactions.
-    with reading(Reader(trio, sink)) as latecomer:
-        latecomer.read_to(end_offsets(trio, sink))
-
-    findings = audit_replicas(trio, sink)
-    for early, late in zip(reader.seen, latecomer.seen, strict=True):
-        findings += audit_same("the two readers", [early, late])
-    for copier, position in zip(copiers, positions, strict=True):
-        copies = [
-            [(int(number), int(offset)) for _, tag, number, offset in seen if tag == copier.tag]
-            for seen in reader.seen
-        ]
-        found = audit_transactions(copies, copier.outcomes, position)
-        findings += [f"{copier.tag}: {finding}" for finding in found]
-    assert findings == []
-
-
 def test_transactions_are_exact_in_both_protocols():
-    with three_nodes(SETTINGS) as trio:
+    with three_nodes(Cluster("ringway", 3, SETTINGS)) as trio:
         assert_transactions_survive(trio, Schedule(trio).run)
-
-
-def is_stable(trio, topic):
-    return end_offsets(trio, topic, isolation_level=READ_COMMITTED) == end_offsets(trio, topic)

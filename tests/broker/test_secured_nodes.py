@@ -23,7 +23,7 @@ from secured_nodes import (
     node_certificates,
 )
 from security import CLUSTER, add_acl, delete_acls
-from test_faults import assert_survives, assert_transactions_survive
+from survival import assert_survives, assert_transactions_survive
 from three_nodes import QUORUM
 
 CLUSTER_ACTION = 9

@@ -192,8 +192,9 @@ def reading(reader):
 class WireWorker(Worker):
     """Finds leaders and coordinators, and retries as a client does, but hides no error code."""
 
-    def __init__(self, trio, patience_s=60):
+    def __init__(self, trio, patience_s=60, guides=None):
         super().__init__(trio)
+        self.guides = guides or trio.nodes
         self.patience_s, self.clients, self.routes = patience_s, {}, {}
 
     def exchange(self, address, request, timeout_s):
@@ -211,7 +212,7 @@ class WireWorker(Worker):
     def attempt(self, locate, key, request):
         """One try at the node that `locate` names for `key`. None calls for another."""
         if not self.routes.get(key):
-            anyone = random.choice(self.trio.nodes).address
+            anyone = random.choice(self.guides).address
             self.routes[key] = self.exchange(anyone, lambda client: locate(client, *key), 0.3)
         reply = self.routes[key] and self.exchange(self.routes[key], request, self.patience_s)
         if reply and reply.error_code not in RETRIABLE:

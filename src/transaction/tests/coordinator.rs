@@ -158,6 +158,38 @@ fn a_timeout_counts_from_the_start_through_failovers() {
 }
 
 #[test]
+fn a_jump_of_the_wall_clock_neither_hastens_nor_delays_a_timeout() {
+    for jump_ms in [1 << 30, -1 << 30] {
+        let (mut test, producer) = TestCoordinator::with_open_transaction();
+        test.pass(6000);
+        test.now.wall_ms += jump_ms;
+        test.ask::<Partitions>(add(producer, 1)).unwrap();
+        test.pass(3999);
+        assert_eq!(test.phase(), Phase::Ongoing);
+        test.pass(1);
+        assert_eq!(test.phase(), Phase::Prepare(Abort));
+    }
+}
+
+#[test]
+fn a_coordinator_whose_clock_is_ahead_lets_producers_go_on() {
+    let (mut test, producer) = TestCoordinator::with_open_transaction();
+    let fail_over_far_ahead = |test: &mut TestCoordinator| {
+        test.now.wall_ms += 1 << 30;
+        test.fail_over();
+        test.pass(9999);
+    };
+    fail_over_far_ahead(&mut test);
+    test.producer(end(producer, Commit, V1)).unwrap();
+    test.write_markers();
+    fail_over_far_ahead(&mut test);
+    test.ask::<Partitions>(add(producer, 0)).unwrap();
+    fail_over_far_ahead(&mut test);
+    test.pass(1);
+    assert_eq!(test.phase(), Phase::Prepare(Abort), "one that has vanished still times out");
+}
+
+#[test]
 fn markers_are_sent_until_they_are_written() {
     let (mut test, producer) = TestCoordinator::with_open_transaction();
     test.producer(end(producer, Commit, V1)).unwrap();
