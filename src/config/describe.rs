@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::secret::shown;
 use super::table::{self, Key, Scope};
 use super::value::canonical;
 use super::{BrokerConfig, Settings};
@@ -83,7 +84,7 @@ impl ConfigEntry {
             let source = synonyms.first().map_or(ConfigSource::Default, |winner| winner.source);
             return Self { synonyms, read_only: true, sensitive: true, ..Self::untyped(name, None, source) };
         };
-        Self::new(key, name, value.map(str::to_owned), synonyms)
+        Self::new(key, name, value.map(|value| shown(name, value).into()), synonyms)
     }
 }
 
@@ -138,7 +139,7 @@ impl BrokerConfig {
 
 fn synonym(name: &str, value: &str, source: ConfigSource) -> Synonym {
     let is_secret = table::find_with_listener_prefix(name).is_none_or(Key::is_secret);
-    Synonym { name: name.to_owned(), value: (!is_secret).then(|| value.to_owned()), source }
+    Synonym { name: name.to_owned(), value: (!is_secret).then(|| shown(name, value).into()), source }
 }
 
 /// What each source says under `names`, from the node's own dynamic settings to the defaults.

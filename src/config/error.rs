@@ -4,6 +4,7 @@
 
 use std::fmt;
 
+use super::secret::shown;
 use super::settings::HIDDEN;
 use super::value::shortened;
 
@@ -149,5 +150,5 @@ impl fmt::Display for Problems {
 impl std::error::Error for Problems {}
 
 pub(super) fn quote(key: &str, value: &str, cause: &str) -> String {
-    format!("{key} = {:?} {cause}", shortened(value))
+    format!("{key} = {:?} {cause}", shortened(&shown(key, value)))
 }

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 
 use super::profile::{self, PROFILES, Profile};
 use super::sasl::JaasFile;
+use super::secret::shown;
 use super::table::{self, Key, Scope};
 use super::value::{canonical, shortened, suggestion};
 use super::{BrokerConfig, Origin, Problem, Problems, Settings, environment, file, providers, rules, unread};
@@ -58,13 +59,16 @@ impl Entry {
         let refuse = |cause: &str| Problem::with_value(&self.key, &self.value, &self.origin, cause);
         if self.has_comment {
             let problem = refuse(r"holds a comment, which must have a line of its own (\# is a literal #)");
-            return Err(problem.suggest(&self.key, self.value.split('#').next().unwrap_or_default().trim_end()));
+            let value = shown(&self.key, &self.value);
+            return Err(problem.suggest(&self.key, value.split('#').next().unwrap_or_default().trim_end()));
         }
         let quotes = ['"', '\'', '“', '”', '‘', '’'];
         let unbracketed = self.value.trim_start_matches(['[', ' ']);
         if unbracketed.starts_with(quotes) {
             let bare = unbracketed.trim_end_matches(']').replace(quotes, "");
-            return Err(refuse("has quotes, which would be part of the value").suggest(&self.key, &bare));
+            return Err(
+                refuse("has quotes, which would be part of the value").suggest(&self.key, &shown(&self.key, &bare))
+            );
         }
         canonical(key, &self.value).map_err(|cause| match suggestion(key, &self.value) {
             Some(value) => refuse(&cause).suggest(&self.key, &value),

@@ -9,6 +9,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use super::sasl::JaasFile;
+use super::secret::shown;
 use super::table::{self, Key, Scope};
 use super::value::unit_ms;
 use super::{ConfigSource, Origin, Problem};
@@ -81,11 +82,11 @@ impl Settings {
 
     /// The dynamic settings that win, by name. A secret is hidden, and so is the value of an unknown key.
     pub fn dynamic(&self) -> BTreeMap<String, String> {
-        let shown = |(name, value): (&String, &String)| {
+        let entry = |(name, value): (&String, &String)| {
             let is_secret = table::find_with_listener_prefix(name).is_none_or(Key::is_secret);
-            (name.clone(), if is_secret { HIDDEN } else { value }.to_owned())
+            (name.clone(), if is_secret { HIDDEN.into() } else { shown(name, value).into() })
         };
-        self.for_cluster.iter().chain(&self.for_node).map(shown).collect()
+        self.for_cluster.iter().chain(&self.for_node).map(entry).collect()
     }
 
     /// What one source says of a key, whether or not it wins.
@@ -188,12 +189,9 @@ impl Settings {
         let line = |(name, (value, origin)): (String, (String, Origin))| {
             let key = table::find_with_listener_prefix(&name)?;
             let is_acted_on = key.unsupported_as(&name).is_none();
-            Some(Effective {
-                key: name,
-                value: if key.is_secret() || origin.is_provided() { HIDDEN.to_owned() } else { value },
-                origin,
-                is_acted_on,
-            })
+            let is_secret = key.is_secret() || origin.is_provided();
+            let value = if is_secret { HIDDEN.into() } else { shown(&name, &value).into() };
+            Some(Effective { key: name, value, origin, is_acted_on })
         };
         values.into_iter().filter_map(line).collect()
     }

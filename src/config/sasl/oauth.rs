@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::scope::{JAAS_LINE, LOGIN_HANDLER, PACKAGE, SERVER_HANDLER, Scope};
+use crate::config::secret::shown_url;
 use crate::config::{Problem, Secret};
 
 const JWKS_URL: &str = "sasl.oauthbearer.jwks.endpoint.url";
@@ -45,13 +46,11 @@ impl Location {
     }
 }
 
-/// Leaves out a URL's user and query, which may hold a secret.
 impl fmt::Display for Location {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::File(place) | Self::Http { url: place, .. }) = self;
-        match place.split('?').next().and_then(|url| url.split_once("://")) {
-            Some((scheme, rest)) => write!(formatter, "{scheme}://{}", rest.rsplit('@').next().unwrap_or(rest)),
-            None => formatter.write_str(place),
+        match self {
+            Self::File(path) => formatter.write_str(path),
+            Self::Http { url, .. } => formatter.write_str(&shown_url(url)),
         }
     }
 }
