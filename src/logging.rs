@@ -134,21 +134,26 @@ fn write_field(writer: &mut format::Writer<'_>, field: &Field, value: &dyn fmt::
     write_escaped(writer, &format!("{value:?}"))
 }
 
-/// A line break stays only where the next line is indented, as a hint is.
+/// A line break stays only before a hint.
 fn write_escaped(writer: &mut impl Write, text: &str) -> fmt::Result {
     text.char_indices().try_for_each(|(at, character)| match character {
-        '\n' if text[at + 1..].starts_with("  ") => writer.write_char(character),
-        _ if character.is_control() => write!(writer, "{}", character.escape_default()),
+        '\n' if text[at + 1..].starts_with("  try: ") => writer.write_char(character),
+        _ if is_steering(character) => write!(writer, "{}", character.escape_default()),
         _ => writer.write_char(character),
     })
 }
 
-/// JSON itself asks only for the controls below a space to be escaped. Terminals act on the others too, and some
-/// readers end a line at Unicode's separators.
+/// Controls, Unicode's line separators, and the marks that reorder or hide text.
+fn is_steering(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}')
+}
+
+/// JSON itself asks only for the controls below a space to be escaped.
 fn json_string(text: &str) -> String {
     let mut quoted = String::with_capacity(text.len() + 2);
     for character in Value::from(text).to_string().chars() {
-        match character.is_control() || matches!(character, '\u{2028}' | '\u{2029}') {
+        match is_steering(character) {
             true => quoted += &format!("\\u{:04x}", u32::from(character)),
             false => quoted.push(character),
         }
@@ -197,7 +202,7 @@ mod tests {
     #[test]
     fn a_name_cannot_forge_a_line_or_steer_a_terminal() {
         let mut line = String::new();
-        write_escaped(&mut line, "a\n2026 ERROR \x1b[2J\n  try: b").unwrap();
-        assert_eq!(line, "a\\n2026 ERROR \\u{1b}[2J\n  try: b");
+        write_escaped(&mut line, "a\n2026 ERROR \x1b[2J\n  2026\u{2028}\u{202e}\n  try: b").unwrap();
+        assert_eq!(line, "a\\n2026 ERROR \\u{1b}[2J\\n  2026\\u{2028}\\u{202e}\n  try: b");
     }
 }

@@ -6,6 +6,7 @@ use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use super::Context;
 use super::admin::invalid_request;
 use crate::protocol::ApiError;
+use crate::security::sasl::harmless;
 use crate::security::{Acl, AclFilter, Operation, PatternFilter, Resource, ResourceKind};
 
 /// In every field of a filter.
@@ -68,6 +69,6 @@ pub fn filter(asked: &DeleteAclsFilter) -> Result<AclFilter, ApiError> {
 /// Tells the operator who changed the ACLs.
 pub fn log_change(context: &Context, verb: &str, count: usize) {
     if count > 0 {
-        tracing::info!("{} {verb} {count} ACL(s)", context.principal.name());
+        tracing::info!("{} {verb} {count} ACL(s)", harmless(context.principal.name()));
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use crate::config::{BrokerConfig, dynamic_caveat};
+use crate::doctor::words::harmless;
 use crate::logging::{self, Level};
 use crate::metadata::Image;
 use crate::transport::listeners;
@@ -25,7 +26,7 @@ impl Changes {
             .dynamic()
             .iter()
             .for_each(|(name, value)| info!("dynamic setting {} = {}", name.escape_debug(), value.escape_debug()));
-        config.ignored.iter().for_each(|reason| warn!("a dynamic setting is ignored on this node: {reason}"));
+        config.ignored.iter().for_each(|reason| report_ignored(reason));
         listeners::begin(&config);
         Self { known: config }
     }
@@ -43,10 +44,14 @@ impl Changes {
         }
         report(&self.known.settings.dynamic(), config);
         for reason in config.ignored.iter().filter(|reason| !self.known.ignored.contains(reason)) {
-            warn!("a dynamic setting is ignored on this node: {reason}");
+            report_ignored(reason);
         }
         self.known = config.clone();
     }
+}
+
+fn report_ignored(reason: &str) {
+    warn!("a dynamic setting is ignored on this node: {}", harmless(reason));
 }
 
 fn report(before: &BTreeMap<String, String>, config: &BrokerConfig) {
@@ -56,7 +61,7 @@ fn report(before: &BTreeMap<String, String>, config: &BrokerConfig) {
         let change = after.get(name).map_or("is removed".to_owned(), |value| format!("= {}", value.escape_debug()));
         let (caveat, name) = (dynamic_caveat(config, name), name.escape_debug());
         match caveat {
-            Some(caveat) => warn!("dynamic setting {name} {change}, but {caveat}"),
+            Some(caveat) => warn!("dynamic setting {name} {change}, but {}", harmless(&caveat)),
             None => info!("dynamic setting {name} {change}"),
         }
     }

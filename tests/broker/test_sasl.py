@@ -26,8 +26,13 @@ from records import build_batch
 from scraping import Scrape, until
 from security import (
     AUTHENTICATION_FAILED,
+    AUTHORIZER,
     PASSWORDS,
+    READ,
+    TOPIC,
     Certificates,
+    add_acl,
+    delete_acls,
     is_served,
     plain,
     sasl_settings,
@@ -233,6 +238,38 @@ def test_keys_follow_their_file_and_outlast_a_bad_one(secured, keys, tmp_path):
     broker.stop()
     broker.launch()
     assert broker.process.wait(60) == 2 and f"{file}, which is not a JWKS" in broker.output()
+
+
+def test_the_credentials_in_a_url_are_shown_nowhere(secured, keys):
+    with Provider(keys[0]) as provider:
+        provider.keys = None
+        url = provider.url.replace("://", "://me:url-secret@") + "/keys?key=url-secret"
+        own = oauth_settings(url) | {"sasl.oauthbearer.token.endpoint.url": url}
+        broker = secured(own, {"ringway.logging.level": "TRACE"})
+        broker.wait_for_line("answered with HTTP")
+    command = [ringway_binary(), "check", *(f"--set={k}={v}" for k, v in broker.settings.items())]
+    resource = {"resource_type": 4, "resource_name": "1", "configuration_keys": None}
+    asked = {"resources": [resource], "include_synonyms": True}
+    for shown in (
+        subprocess.check_output(command, text=True, stderr=subprocess.STDOUT),
+        subprocess.check_output([*command, "--json"], text=True),
+        repr(broker.connect().call("DescribeConfigs", 4, **asked)),
+        broker.output(),
+    ):
+        assert url.replace("me:url-secret", "[hidden]").partition("?")[0] in shown
+        assert "-secret" not in shown
+
+
+def test_the_name_of_whoever_changes_acls_is_escaped_in_the_log(secured, keys, tmp_path):
+    (tmp_path / "keys.json").write_bytes(key_set(keys[0]))
+    anyone = {"authorizer.class.name": AUTHORIZER, "allow.everyone.if.no.acl.found": "true"}
+    broker = secured(oauth_settings(f"file:{tmp_path}/keys.json"), anyone)
+    client = broker.stranger()
+    assert bearer(client, keys[0].token(sub="x\n  try: \u202ey")).error_code == 0
+    add_acl(client, "alice", READ, TOPIC, "orders")
+    delete_acls(client)
+    for verb in "created", "deleted":
+        broker.wait_for_line(rf'"x\n  try: \u{{202e}}y" {verb} 1 ACL')
 
 
 def test_a_new_key_is_fetched_on_sight_but_strangers_cannot_flood_the_provider(secured, keys):

@@ -136,6 +136,6 @@ fn a_client_gets_its_token_with_keys_or_jaas_options() {
     let login = SaslLogin::for_client(&|key| properties.get(key).map(ToString::to_string), "").unwrap();
     let Credentials::Token(source) = login.credentials else { panic!("a token") };
     assert_eq!((source.client_id.as_str(), source.client_secret.reveal(), source.reuse_factor), ("newer", "s", 0.8));
-    assert_eq!(source.location.to_string(), "https://provider.test/token");
+    assert_eq!(source.location.to_string(), "https://[hidden]@provider.test/token?[hidden]");
     assert!(SaslLogin::for_client(&|_| None, "").unwrap_err().message.contains("GSSAPI"));
 }
