@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::observer::Asks;
+use super::clients::Asks;
 use super::words::harmless;
 use crate::config::BrokerConfig;
 use crate::metadata::Image;

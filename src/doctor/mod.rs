@@ -7,6 +7,7 @@
 //! - Whatever a client chose to call itself, a finding is printable text.
 
 mod chart;
+mod clients;
 mod denial;
 mod finding;
 mod observer;
@@ -18,8 +19,9 @@ mod tests;
 pub mod words;
 
 pub use chart::{Buffer, Chart, DamageNote, Expiry, Happening, Setup};
+pub use clients::{Batches, Client, Clients, Link};
 pub use denial::Denial;
 pub use finding::{Finding, Id, Severity};
-pub use observer::{Batches, Client, Clients, Link, Observations, Observer, Spell};
+pub use observer::{Observations, Observer, Spell};
 pub use rules::{Case, Unreached, diagnose};
 pub use survey::{Likeness, Survey};

@@ -4,18 +4,15 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use serde::{Deserialize, Serialize};
-
+use super::clients::{Asks, Batches, Client, Clients, Link, Missing, Seeker, Sender, Sum};
 use super::denial::{Denial, Denied};
 use super::recent::Recent;
 use crate::config::BrokerConfig;
 use crate::group::{Eviction, Lapse, excerpt};
 use crate::metadata::Image;
-use crate::runtime::TcpFigures;
-use crate::types::{NodeId, Now};
+use crate::types::Now;
 
 /// Traffic is remembered for between one and two of these, as the node's own rates are.
 const TRAFFIC_PERIOD_MS: u64 = 5000;
@@ -44,43 +41,6 @@ const BYTES_PER_WORK: u64 = 16 << 10;
 const DISTANT_RTT_US: u64 = 1000;
 const LINK_MIN_BYTES: u64 = 32 << 10;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Client {
-    pub id: String,
-    pub address: IpAddr,
-}
-
-impl Client {
-    pub fn new(id: &str, address: IpAddr) -> Self {
-        Self { id: excerpt(id), address }
-    }
-}
-
-impl fmt::Display for Client {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:?} at {}", self.id, self.address)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Batches {
-    pub count: u64,
-    pub records: u64,
-    pub size_bytes: u64,
-}
-
-/// What the kernel says of one TCP connection, over `elapsed_ms`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Link {
-    /// The broker at the other end, if it is a follower's connection.
-    pub follower: Option<NodeId>,
-    pub elapsed_ms: u64,
-    pub requests: u64,
-    #[serde(flatten)]
-    pub tcp: TcpFigures,
-}
-
 /// About a second of one connection.
 pub struct Spell<'a> {
     pub client: &'a Client,
@@ -90,57 +50,6 @@ pub struct Spell<'a> {
     /// Whether it has shown that its host can reach the advertised address.
     pub has_arrived: bool,
     pub link: Option<Link>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Sender {
-    pub batches: Batches,
-    pub work: u64,
-}
-
-/// The same question, again and again. The times are the wall clock's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Asks {
-    pub count: u64,
-    pub first_ms: i64,
-    pub last_ms: i64,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Missing {
-    pub topic: String,
-    pub client: Client,
-    pub asks: Asks,
-    pub similar: Option<String>,
-}
-
-/// A client that has learnt where its topics are, and whose host has not come for them.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seeker {
-    pub listener: String,
-    pub client: Client,
-    pub asks: Asks,
-}
-
-/// What a whole node has seen.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Clients {
-    /// The time that `work`, `senders` and `links` cover.
-    pub span_ms: u64,
-    /// The requests, batches and bytes of all connections, in units that cost about the same.
-    pub work: u64,
-    /// Those that send small batches.
-    pub senders: Vec<(Client, Sender)>,
-    /// Followers' connections, and busy ones from far away.
-    pub links: Vec<(Client, Link)>,
-    pub missing: Vec<Missing>,
-    pub seekers: Vec<Seeker>,
-    pub denied: Vec<Denied>,
-    /// The hosts that reach this node. `None` if there were too many to keep.
-    pub arrived: Option<BTreeSet<IpAddr>>,
-    /// Newest first.
-    pub evictions: Vec<Eviction>,
 }
 
 /// A member of a group, by the ids of both.
@@ -363,11 +272,6 @@ fn most<T, K: Ord>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) ->
     items
 }
 
-pub trait Sum: Default {
-    /// Takes in what happened later, or elsewhere.
-    fn add(&mut self, other: &Self);
-}
-
 fn summed<'a, K: Ord + Clone + 'a, V: Sum + 'a>(entries: impl Iterator<Item = (&'a K, &'a V)>) -> BTreeMap<K, V> {
     let mut sums = BTreeMap::new();
     sum_into(&mut sums, entries);
@@ -379,44 +283,4 @@ fn sum_into<'a, K: Ord + Clone + 'a, V: Sum + 'a>(
     entries: impl IntoIterator<Item = (&'a K, &'a V)>,
 ) {
     entries.into_iter().for_each(|(key, value)| sums.entry(key.clone()).or_default().add(value));
-}
-
-impl Batches {
-    pub fn add(&mut self, other: &Self) {
-        self.count += other.count;
-        self.records += other.records;
-        self.size_bytes += other.size_bytes;
-    }
-}
-
-impl Sum for Sender {
-    fn add(&mut self, other: &Self) {
-        self.batches.add(&other.batches);
-        self.work += other.work;
-    }
-}
-
-impl Asks {
-    fn once(now: Now) -> Self {
-        Self { count: 1, first_ms: now.wall_ms, last_ms: now.wall_ms }
-    }
-}
-
-impl Sum for Asks {
-    fn add(&mut self, other: &Self) {
-        self.first_ms = if self.count == 0 { other.first_ms } else { self.first_ms.min(other.first_ms) };
-        self.last_ms = self.last_ms.max(other.last_ms);
-        self.count += other.count;
-    }
-}
-
-impl Sum for Link {
-    fn add(&mut self, later: &Self) {
-        // It shrinks whenever the other end is slow to read, which says nothing of its buffer.
-        let far_window_bytes = self.tcp.far_window_bytes.max(later.tcp.far_window_bytes);
-        self.tcp = TcpFigures { far_window_bytes, ..later.tcp.combined(&self.tcp, u64::saturating_add) };
-        self.follower = later.follower;
-        self.elapsed_ms += later.elapsed_ms;
-        self.requests += later.requests;
-    }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Case;
 use super::clients::how_often;
+use crate::doctor::clients::{Asks, Sum};
 use crate::doctor::denial::Denied;
 use crate::doctor::finding::{Advice, Finding, Id, Severity};
-use crate::doctor::observer::{Asks, Sum};
 use crate::doctor::words::{list, shell_word};
 use crate::security::{Acl, ResourceKind};
 

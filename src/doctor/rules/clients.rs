@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{Case, Unreached};
 use crate::doctor::chart::Chart;
+use crate::doctor::clients::{Asks, Missing, Seeker, Sum};
 use crate::doctor::finding::{Advice, Finding, Id, Severity};
-use crate::doctor::observer::{Asks, Missing, Seeker, Sum};
 use crate::doctor::words::{count, list, percent, shell_word, size, time};
 use crate::metadata::check_topic_name;
 

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::sockets::{self, Limit};
 use super::{Case, cpu, disk};
 use crate::doctor::chart::{Chart, Gap};
+use crate::doctor::clients::Link;
 use crate::doctor::finding::{Advice, Finding, Id, Severity};
-use crate::doctor::observer::Link;
 use crate::doctor::words::{count, list, percent, size, time};
 use crate::metrics::figures::FetcherFigures;
 

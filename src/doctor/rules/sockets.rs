@@ -3,8 +3,8 @@
 //! The path's bandwidth cannot be seen while a buffer holds a connection back. What can be seen is that it does.
 
 use crate::doctor::chart::{Buffer, Chart};
+use crate::doctor::clients::{Client, Link};
 use crate::doctor::finding::{Advice, Finding, Id, Severity};
-use crate::doctor::observer::{Client, Link};
 use crate::doctor::words::{count, percent, size, time};
 
 const SUSTAINED_MS: u64 = 2000;
