@@ -2,10 +2,11 @@
 //!
 //! The reader never allocates by a count that it read: it runs out of bytes first. What it returns is copied.
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use uuid::Uuid;
 
 use super::{Text, keep};
+use crate::record::varint;
 
 /// Bytes that are cut short, or that are not what their version says.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,15 +53,7 @@ impl<'a> Reader<'a> {
     }
 
     fn varint(&mut self) -> Result<usize, Malformed> {
-        let mut value = 0;
-        for shift in [0, 7, 14, 21, 28] {
-            let [byte] = self.fixed()?;
-            value |= usize::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok(value);
-            }
-        }
-        Err(Malformed)
+        varint::read_unsigned(|| self.fixed())?.ok_or(Malformed)
     }
 
     /// The length of an array or of bytes. `None` is null.
@@ -152,12 +145,9 @@ impl<'a> Writer<'a> {
         self
     }
 
-    fn varint(&mut self, mut value: usize) -> &mut Self {
-        while value >= 0x80 {
-            self.output.put_u8(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.raw(&[value as u8])
+    fn varint(&mut self, value: usize) -> &mut Self {
+        varint::write_unsigned(self.output, value as u64);
+        self
     }
 
     fn length(&mut self, length: usize) -> &mut Self {

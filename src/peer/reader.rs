@@ -5,6 +5,7 @@
 use bytes::{Buf, Bytes};
 
 use super::PeerError;
+use crate::record::varint;
 
 const ENDS_EARLY: PeerError = PeerError::Malformed("it ends in the middle of a field");
 
@@ -59,14 +60,6 @@ impl Reader {
     }
 
     fn varint(&mut self) -> Result<usize, PeerError> {
-        let mut value = 0;
-        for shift in [0, 7, 14, 21, 28] {
-            let [byte] = self.array()?;
-            value |= usize::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok(value);
-            }
-        }
-        Err(PeerError::Malformed("a length is longer than five bytes"))
+        varint::read_unsigned(|| self.array())?.ok_or(PeerError::Malformed("a length is longer than five bytes"))
     }
 }

@@ -8,6 +8,7 @@
 
 use super::Malformed;
 use super::layout::{Field, Kind, Layout};
+use crate::record::varint;
 
 /// The most memory that one counted element takes once decoded. Strings and bytes stay in the frame.
 pub const ELEMENT_MAX_BYTES: usize = 256;
@@ -37,15 +38,7 @@ impl<'a> Cursor<'a> {
 
     #[inline]
     fn varint(&mut self) -> Result<u32, Malformed> {
-        let mut value = 0;
-        for shift in [0, 7, 14, 21, 28] {
-            let [byte] = self.array()?;
-            value |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return u32::try_from(value).map_err(|_| Malformed::Varint);
-            }
-        }
-        Err(Malformed::Varint)
+        varint::read_unsigned(|| self.array())?.and_then(|value| value.try_into().ok()).ok_or(Malformed::Varint)
     }
 }
 

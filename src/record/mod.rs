@@ -13,7 +13,7 @@ mod marker;
 mod records;
 #[cfg(test)]
 mod tests;
-mod varint;
+pub(crate) mod varint;
 
 pub use builder::BatchBuilder;
 pub use check::{BatchError, CheckedBatch, Checker, RECORD_ERRORS_MAX};

@@ -1,6 +1,8 @@
-//! The zigzag varints inside a record, and the byte strings that they measure.
+//! The zigzag varints inside a record with the byte strings that they measure, and the unsigned ones of the protocol.
 //!
 //! A reader advances its input, and gives `None` when the input is cut short or malformed.
+
+use bytes::BufMut;
 
 const BYTES_MAX: usize = 10;
 const CONTINUES: u8 = 0x80;
@@ -65,12 +67,30 @@ pub fn read_nullable_bytes<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>>
 }
 
 pub fn write(out: &mut Vec<u8>, value: i64) {
-    let mut zigzag = (value << 1 ^ value >> 63).cast_unsigned();
-    while zigzag >= u64::from(CONTINUES) {
-        out.push(zigzag as u8 | CONTINUES);
-        zigzag >>= 7;
+    write_unsigned(out, (value << 1 ^ value >> 63).cast_unsigned());
+}
+
+#[inline]
+pub fn write_unsigned(out: &mut impl BufMut, mut value: u64) {
+    while value >= u64::from(CONTINUES) {
+        out.put_u8(value as u8 | CONTINUES);
+        value >>= 7;
     }
-    out.push(zigzag as u8);
+    out.put_u8(value as u8);
+}
+
+/// Reads a length or a tag from the bytes that `next` gives. `None` if it goes on beyond five.
+#[inline]
+pub fn read_unsigned<E>(mut next: impl FnMut() -> Result<[u8; 1], E>) -> Result<Option<usize>, E> {
+    let mut value = 0;
+    for shift in [0, 7, 14, 21, 28] {
+        let [byte] = next()?;
+        value |= usize::from(byte & !CONTINUES) << shift;
+        if byte < CONTINUES {
+            return Ok(Some(value));
+        }
+    }
+    Ok(None)
 }
 
 pub fn write_nullable_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>) {

@@ -9,6 +9,7 @@ use crate::config::Listener;
 use crate::log::Piece;
 use crate::metadata::{Broker, Endpoint};
 use crate::metrics::{self, Kind};
+use crate::record::varint;
 use crate::runtime;
 use crate::shard::{Detour, Fetched, View};
 use crate::types::{LeaderEpoch, NodeId};
@@ -222,12 +223,8 @@ impl Writer {
         self.varint(length.map_or(0, |length| length + 1));
     }
 
-    fn varint(&mut self, mut rest: usize) {
-        while rest >= 0x80 {
-            self.envelope.put_u8(rest as u8 | 0x80);
-            rest >>= 7;
-        }
-        self.envelope.put_u8(rest as u8);
+    fn varint(&mut self, value: usize) {
+        varint::write_unsigned(&mut self.envelope, value as u64);
     }
 
     fn no_tags(&mut self) {
