@@ -1,10 +1,8 @@
 //! The arguments that say where a node's settings come from, and the reading of those places.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use crate::config::{INITIAL_USERS, Loaded, Origin, Problem, Problems, Sources};
+use crate::config::{INITIAL_USERS, Loaded, Origin, Problem, Problems, Sources, read_at_most};
 use crate::transport::{listeners, oauth};
 
 /// The exit status of a command whose settings are refused.
@@ -63,10 +61,8 @@ pub fn environment() -> Vec<(String, String)> {
 
 pub fn read_file(path: &Path) -> Result<(String, Vec<u8>), Problem> {
     let name = path.display().to_string();
-    let mut bytes = Vec::new();
-    let cause = match File::open(path).and_then(|file| file.take(FILE_MAX_BYTES + 1).read_to_end(&mut bytes)) {
-        Ok(size_bytes) if size_bytes as u64 <= FILE_MAX_BYTES => return Ok((name, bytes)),
-        Ok(_) => io::Error::other(format!("it is larger than {FILE_MAX_BYTES} bytes")),
+    let cause = match read_at_most(path, FILE_MAX_BYTES) {
+        Ok(bytes) => return Ok((name, bytes)),
         Err(error) => error,
     };
     let problem =

@@ -4,7 +4,7 @@
 
 use std::borrow::Cow;
 use std::fs;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
@@ -20,12 +20,17 @@ const TEXT_MAX_BYTES: u64 = 8 << 20;
 
 /// The error follows the path in a sentence.
 pub(super) fn read_text(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    let read = fs::File::open(path).and_then(|file| file.take(TEXT_MAX_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| format!("cannot be read: {error}"))? as u64 > TEXT_MAX_BYTES {
-        return Err(format!("is larger than {TEXT_MAX_BYTES} bytes"));
-    }
+    let bytes = read_at_most(path, TEXT_MAX_BYTES).map_err(|error| format!("cannot be read: {error}"))?;
     Ok(decode(&bytes).into_owned())
+}
+
+/// A whole file, unless it is larger than `max_bytes`.
+pub fn read_at_most(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if fs::File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 > max_bytes {
+        return Err(io::Error::other(format!("it is larger than {max_bytes} bytes")));
+    }
+    Ok(bytes)
 }
 
 pub(super) fn is_toml(path: &str) -> bool {

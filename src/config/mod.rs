@@ -44,6 +44,7 @@ pub use cluster::{Address, ClusterConfig, Founder, ReplicationConfig};
 pub use describe::{ConfigEntry, ConfigSource, ConfigType, Synonym};
 pub use dynamic::{broker_list_default, check_dynamic_key, dynamic_caveat};
 pub use error::{ConfigError, Origin, Problem, Problems};
+pub(crate) use file::read_at_most;
 pub use groups::{Assignor, GroupConfig};
 pub use http::HttpListener;
 pub use listeners::SecurityProtocol;

@@ -1,7 +1,6 @@
 //! Opens key stores and trust stores. An error names the key at fault, and quotes nothing secret.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use jks::{Entry, KeyStoreError, decoder::Decoder};
@@ -13,7 +12,7 @@ use rustls::sign::CertifiedKey;
 
 use super::der::{self, Element, OCTET_STRING, SEQUENCE};
 use super::{certificate, pem};
-use crate::config::{KEYSTORE, Problem, Secret, Store, StoreKeys, TRUSTSTORE, TlsConfig};
+use crate::config::{KEYSTORE, Problem, Secret, Store, StoreKeys, TRUSTSTORE, TlsConfig, read_at_most};
 
 /// Ten times the size of a system's roots.
 const FILE_MAX_BYTES: u64 = 4 << 20;
@@ -271,11 +270,7 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a file"));
     }
-    let mut bytes = Vec::new();
-    match File::open(path)?.take(FILE_MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 {
-        ..=FILE_MAX_BYTES => Ok(bytes),
-        _ => Err(io::Error::other(format!("it is larger than {FILE_MAX_BYTES} bytes"))),
-    }
+    read_at_most(path, FILE_MAX_BYTES)
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 mod report;
 mod round;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -75,12 +75,11 @@ pub fn run(args: &DoctorArgs) -> ExitCode {
 }
 
 fn finish(report: &str, status: u8) -> ExitCode {
-    match io::stdout().write_all(report.as_bytes()) {
-        // A reader such as `head` may leave early, which is no failure.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+    match super::write_out(report.as_bytes()) {
+        Err(error) => {
             eprintln!("error: cannot write the report: {error}");
             ExitCode::from(EXIT_NO_ANSWER)
         }
-        _ => ExitCode::from(status),
+        Ok(()) => ExitCode::from(status),
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use ureq::Agent;
 use ureq::tls::{Certificate, RootCerts};
 
-use super::{DOCUMENT_MAX_BYTES, read_file};
-use crate::config::{Location, Secret, TlsConfig};
+use super::DOCUMENT_MAX_BYTES;
+use crate::config::{Location, Secret, TlsConfig, read_at_most};
 use crate::transport::stores;
 use crate::transport::tls::provider;
 
@@ -18,7 +18,9 @@ pub type Post<'a> = (Secret, Vec<(&'a str, &'a str)>);
 /// A file's content, or the body of a reply. The error follows the location in a sentence, and quotes no body.
 pub fn fetch(location: &Location, post: Option<Post<'_>>) -> Result<Vec<u8>, String> {
     let (url, tls_options, connect_ms, read_ms) = match location {
-        Location::File(path) => return read_file(path),
+        Location::File(path) => {
+            return read_at_most(path.as_ref(), DOCUMENT_MAX_BYTES).map_err(|error| format!("cannot be read: {error}"));
+        }
         Location::Http { url, tls_options, connect_timeout_ms, read_timeout_ms } => {
             (url, tls_options, *connect_timeout_ms, *read_timeout_ms)
         }
