@@ -314,6 +314,6 @@ pub(super) mod tests {
     #[test]
     fn overrides_without_effect_are_listed() {
         let found = unsupported_topic_overrides(&overrides(&[("retention.ms", "1"), ("local.retention.ms", "1")]));
-        assert_eq!(found, [("local.retention.ms", "Ringway has no tiered storage yet")]);
+        assert_eq!(found, [("local.retention.ms", "Ringway has no tiered storage")]);
     }
 }

@@ -119,6 +119,7 @@ pub(super) fn allowed(key: &Key) -> String {
     let choices = key.valid.trim_start_matches("anycase:").split('|').map(|choice| match choice.split_once("..") {
         Some((low, "")) => format!("at least {low}"),
         Some((low, high)) => format!("from {low} to {high}"),
+        None if choice.is_empty() => "empty".to_owned(),
         None => choice.to_owned(),
     });
     choices.collect::<Vec<_>>().join(" or ")
