@@ -19,9 +19,10 @@ use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX};
 use crate::doctor::Client;
 use crate::group::OFFSETS_TOPIC;
 use crate::metadata::{Broker, Endpoint, Image, Partition, Topic, check_topic_name, is_internal_topic};
-use crate::runtime::{self, LogThrottle};
+use crate::runtime::{self, LogThrottle, Permit};
 use crate::security::{Operation, Resource};
 use crate::transaction::STATE_TOPIC;
+use crate::types::TopicId;
 
 pub const VERSIONS: RangeInclusive<i16> = 0..=13;
 
@@ -36,6 +37,9 @@ const CREATION_WAIT_MS: i32 = 2000;
 
 /// How many missing topics of one request the doctor hears of.
 const OBSERVED_TOPICS_MAX: usize = 8;
+
+/// An answer with this few partitions is small enough to need no room among the replies.
+const PROMPT_PARTITIONS_MAX: usize = 128;
 
 thread_local! {
     /// A client asks again and again for a topic that could not be created.
@@ -62,6 +66,9 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
     }
 
     let names_topics = !names.is_empty();
+    if asked.as_ref().is_none_or(|asked| partitions_among(&context.image(), asked) > PROMPT_PARTITIONS_MAX) {
+        context.room_for_reply().await;
+    }
     let image = context.image();
     let is_old = context.version < FIRST_VERSION_WITH_LISTENER_ERROR;
     let reach = Reach::new(
@@ -102,6 +109,13 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
         ))
 }
 
+fn partitions_among(image: &Image, asked: &[MetadataRequestTopic]) -> usize {
+    let find = |topic: &MetadataRequestTopic| {
+        image.topic_by_id(TopicId(topic.topic_id)).or_else(|| image.topic(topic.name.as_ref()?))
+    };
+    asked.iter().filter_map(find).map(|topic| topic.partitions.len()).sum()
+}
+
 fn authorize(context: &Context, name: &str, is_to_be_created: bool) -> Result<(), ResponseError> {
     context.authorize(Operation::Describe, Resource::Topic(name))?;
     if is_to_be_created {
@@ -128,12 +142,16 @@ fn observe(context: &Context, topics: &[MetadataResponseTopic]) {
 /// It asks for no right, since a coordinator's topic is the broker's own business.
 pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterator<Item = &'a str>) {
     let image = context.image();
+    let mut places = Vec::new();
     // Internal topics need the shape and settings that their coordinators give them.
-    let shape = |name: &str| match name {
+    let mut shape = |name: &str| match name {
         OFFSETS_TOPIC => Some(coordinators::offsets_topic(&context.config().groups)),
         STATE_TOPIC => Some(super::transactions::state_topic(&context.config().transactions)),
         _ if is_internal_topic(name) || check_topic_name(name).is_err() => None,
-        _ => charge(context).then(|| NewTopic { name: name.to_owned(), ..NewTopic::default() }),
+        _ => {
+            places.push(take_place(context, &image, name).filter(|_| charge(context))?);
+            Some(NewTopic { name: name.to_owned(), ..NewTopic::default() })
+        }
     };
     // The rest are created when the client asks again.
     let topics_max = REQUEST_PARTITIONS_MAX / context.config().num_partitions.max(1).unsigned_abs() as usize;
@@ -145,13 +163,26 @@ pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterat
         match result {
             Ok(topic) => admin::log_created(&topic),
             Err(error) if error.kind == ResponseError::TopicAlreadyExists => {}
-            Err(error) => {
-                if let Some(suppressed) = FAILURES.with(|throttle| throttle.admit(runtime::now().monotonic_ms)) {
-                    let cause = error.message.unwrap_or_default();
-                    tracing::warn!("cannot create topic {name} on first use: {cause}{suppressed}");
-                }
-            }
+            Err(error) => complain(name, format_args!("{}", error.message.unwrap_or_default())),
         }
+    }
+}
+
+/// Counts a topic that is about to be created, unless that would take the room that is kept for deliberate ones.
+fn take_place(context: &Context, image: &Image, name: &str) -> Option<Permit> {
+    let (under_way, partitions) = (context.shard.node.first_uses, context.config().num_partitions.unsigned_abs());
+    let (count, limit) = (image.partition_count(), under_way.limit_bytes());
+    if count + partitions as usize > limit {
+        let advice = "delete unused topics, create this one explicitly, or raise ringway.auto.create.max.partitions";
+        complain(name, format_args!("the cluster has {count} partitions, and may reach {limit} this way; {advice}"));
+        return None;
+    }
+    under_way.try_reserve_sparing(partitions as usize, count)
+}
+
+fn complain(name: &str, cause: std::fmt::Arguments<'_>) {
+    if let Some(suppressed) = FAILURES.with(|throttle| throttle.admit(runtime::now().monotonic_ms)) {
+        tracing::warn!("cannot create topic {name} on first use: {cause}{suppressed}");
     }
 }
 

@@ -5,6 +5,7 @@ mod acls;
 mod add_offsets_to_txn;
 mod add_partitions_to_txn;
 mod admin;
+mod admission;
 mod alter;
 mod alter_client_quotas;
 mod alter_configs;
@@ -71,6 +72,7 @@ mod write_txn_markers;
 
 use std::cell::Cell;
 use std::ops::RangeInclusive;
+use std::pin::pin;
 
 use bytes::Bytes;
 use kafka_protocol::messages::{self, ApiVersionsRequest, FetchRequest, ProduceRequest};
@@ -82,6 +84,7 @@ pub use context::Context;
 pub use fetch::FetchSessions;
 pub use output::Output;
 
+use self::admission::Admission;
 use self::error_codes::ErrorCodes;
 use crate::metrics::{self, Kind};
 pub use crate::protocol::request_name;
@@ -101,6 +104,8 @@ pub enum Refusal {
     NotServed { api_key: i16, version: i16 },
     #[error("a produce with acks=0 failed, and closing is the only way to say so: {0}")]
     UnacknowledgedFailure(String),
+    #[error("its reply of {size_bytes} bytes does not fit: unread replies fill their part of ringway.memory.bytes")]
+    NoRoom { size_bytes: usize },
     #[error(transparent)]
     Unencodable(#[from] EncodeError),
 }
@@ -258,9 +263,10 @@ async fn run<R: Message<Response: ErrorCodes>>(
     handle: impl AsyncFnOnce(&Context, R) -> R::Response,
     throttle: Option<fn(&mut R::Response, i32)>,
 ) -> Result<(), Refusal> {
-    let (request, _permit) = decode(&context.shard.node.memory, frame, head.version, context.is_peer).await?;
-    context.room_for_reply().await;
-    let mut response = handle(context, request).await;
+    let (request, elements) = decode(&context.shard.node.memory, frame, head.version, context.is_peer).await?;
+    let admission = Admission::of(head.api_key);
+    let mut response = admission.run(context, elements, pin!(handle(context, request))).await;
+    admission.check_reply(context, &response)?;
     if let Some(throttle) = throttle {
         context.charge_time();
         throttle(&mut response, context.delay_ms.get() as i32);

@@ -23,6 +23,11 @@ const GROUP_ERROR_SINCE: i16 = 2;
 const BATCHED_SINCE: i16 = 8;
 
 pub async fn handle(context: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    let is_for_all = match context.version {
+        BATCHED_SINCE.. => request.groups.iter().any(|group| group.topics.is_none()),
+        _ => request.topics.is_none(),
+    };
+    let _turn = if is_for_all { Some(context.shard.node.memory.turn_for_listing().await) } else { None };
     if context.version < BATCHED_SINCE {
         return fetch_one_group(context, request).await;
     }

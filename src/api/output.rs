@@ -8,10 +8,11 @@ use kafka_protocol::protocol::{Encodable, HeaderVersion};
 use super::Refusal;
 use crate::log::Piece;
 use crate::protocol;
+use crate::purgatory::shrink_if_drained;
 use crate::runtime::{Budget, Permit};
 
 /// Small replies share a buffer of this size, which a connection keeps. Larger ones count against the budget.
-const KEPT_BYTES: usize = 8 << 10;
+pub(super) const KEPT_BYTES: usize = 8 << 10;
 /// Room for a usual reply, made in one step.
 const USUAL_BYTES: usize = 512;
 
@@ -57,6 +58,7 @@ impl Output {
 
     /// All that is left to send, in order. No piece is empty.
     pub fn pieces(&mut self) -> &mut VecDeque<Piece> {
+        shrink_if_drained(&mut self.pieces);
         if self.encoded.capacity() > KEPT_BYTES {
             let permit = self.budget.charge(self.encoded.capacity());
             let encoded = std::mem::take(&mut self.encoded);

@@ -196,6 +196,7 @@ fn share(
         storage: Storage::start(&folders.data, limits)?,
         quorum: quorum.handle(),
         session_slots: Budget::new(config.fetch_session_slots),
+        first_uses: Budget::new(config.auto_create_max_partitions),
         producer_ids: Mutex::new(0..0),
         paces: Paces::default(),
         ledger: Ledger::new(&config.settings),

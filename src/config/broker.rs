@@ -101,8 +101,10 @@ pub struct BrokerConfig {
     pub fetch_max_bytes: usize,
     /// `max.incremental.fetch.session.cache.slots`.
     pub fetch_session_slots: usize,
+    pub producer_memory_bytes: usize,
 
     pub auto_create_topics_enable: bool,
+    pub auto_create_max_partitions: usize,
     pub delete_topic_enable: bool,
     pub num_partitions: i32,
     pub default_replication_factor: i16,
@@ -217,6 +219,8 @@ impl BrokerConfig {
             max_connections_per_ip: settings.get("max.connections.per.ip"),
             fetch_max_bytes: settings.get("fetch.max.bytes"),
             auto_create_topics_enable: settings.get("auto.create.topics.enable"),
+            auto_create_max_partitions: settings.get("ringway.auto.create.max.partitions"),
+            producer_memory_bytes: settings.get("ringway.producer.memory.bytes"),
             delete_topic_enable: settings.get("delete.topic.enable"),
             num_partitions: settings.get("num.partitions"),
             default_replication_factor: settings.get("default.replication.factor"),

@@ -10,7 +10,7 @@ use kafka_protocol::messages::list_groups_response::ListedGroup;
 
 use super::deadlines::Deadlines;
 use super::history::History;
-use super::limits::{GROUP_CHARGE_BYTES, GROUPS_PER_STEP};
+use super::limits::{GROUP_CHARGE_BYTES, GROUPS_PER_STEP, MEMBERS_SPARE, NEW_GROUPS_SPARE};
 use super::offsets::charge_bytes;
 use super::pending::Key;
 use super::records::Change;
@@ -258,11 +258,11 @@ impl Coordinator {
     /// Runs `rule` on a group, a blank one if there is none, and keeps the group only if it then exists.
     fn visit<T>(&mut self, step: &mut Step, id: &Text, rule: impl FnOnce(&mut State, &mut Scope) -> T) -> T {
         let mut blank = None;
-        let (group, room_bytes) = match self.groups.get_mut(id) {
-            Some(group) => (group, step.room_bytes),
+        let (group, spared_bytes) = match self.groups.get_mut(id) {
+            Some(group) => (group, self.config.memory_bytes / MEMBERS_SPARE),
             None => (
                 blank.insert(Box::new(Group { id: keep(id), ..Group::default() })),
-                step.room_bytes.saturating_sub(GROUP_CHARGE_BYTES + id.len()),
+                self.config.memory_bytes / NEW_GROUPS_SPARE + GROUP_CHARGE_BYTES + id.len(),
             ),
         };
         self.size_bytes -= group.size_bytes();
@@ -273,7 +273,8 @@ impl Coordinator {
             config: &self.config,
             topics: step.topics,
             topics_version: self.topics_version,
-            room_bytes,
+            room_bytes: step.room_bytes.saturating_sub(spared_bytes),
+            is_full: step.room_bytes == 0,
             timers: &mut group.timers,
             history: &mut group.history,
             random: &mut self.random,

@@ -23,9 +23,13 @@ pub const HISTORY_MAX_EVENTS: usize = 32;
 pub const QUOTE_MAX_BYTES: usize = 255;
 /// Groups that one step expires or sweeps, so that the shard can serve requests in between.
 pub const GROUPS_PER_STEP: usize = 256;
+/// New groups leave one part in this many of the budget to those that exist, so that their members can come back.
+pub const NEW_GROUPS_SPARE: usize = 8;
+/// Members and offsets leave this part to assignments, which grow with the topics and cannot be refused.
+pub const MEMBERS_SPARE: usize = 16;
 
 pub const GROUP_CHARGE_BYTES: usize = 4096;
-pub const MEMBER_CHARGE_BYTES: usize = 1536;
+pub const MEMBER_CHARGE_BYTES: usize = 2048;
 pub const OFFSET_CHARGE_BYTES: usize = 256;
 pub const TOPIC_CHARGE_BYTES: usize = 1024;
 /// For a topic name, a protocol, a pending member id or an event.

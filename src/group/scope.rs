@@ -32,6 +32,8 @@ pub struct Scope<'a> {
     /// Changes whenever `topics` may have.
     pub topics_version: u64,
     pub room_bytes: usize,
+    /// Whether even the room for assignments is spent. Those that would grow then wait.
+    pub is_full: bool,
     pub timers: &'a mut Deadlines<Timer>,
     pub history: &'a mut History,
     pub random: &'a mut fastrand::Rng,

@@ -2,6 +2,8 @@
 //!
 //! Small requests are read many at a time into a block that the shard's connections share. A large one gets
 //! a buffer of its own, reserved whole before it is read. An idle connection holds no buffer.
+//!
+//! A client may never send what it announces, so the last of the memory is kept for requests that will surely end.
 
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -32,6 +34,10 @@ pub struct Arena {
 impl Arena {
     /// Room for `size_bytes`, unless memory is tight.
     fn room(&mut self, size_bytes: usize, budget: &'static Budget) -> Option<(&mut BytesMut, &Arc<Permit>)> {
+        // Unfinished requests are copied out and charged, so even a block that is at hand can lead to any amount.
+        if !budget.has_spare() {
+            return None;
+        }
         if !self.block.try_reclaim(size_bytes) {
             *self = Self::default();
             self.permit = Some(Arc::new(budget.try_reserve_spare(BLOCK_BYTES)?));
@@ -57,6 +63,8 @@ pub struct Frames {
     partial: Option<Partial>,
     last_was_large: bool,
     memory_alarm: Alarm,
+    /// Whether the client has sent a whole produce.
+    pub has_produced: bool,
 }
 
 impl Frames {
@@ -119,7 +127,6 @@ impl Frames {
         activity: &Activity,
         size_bytes: Option<usize>,
     ) -> Poll<Result<(), Close>> {
-        let budget = if activity.is_peer.get() { node.memory.for_peers } else { node.memory.requests };
         if size_bytes.is_none_or(|size_bytes| size_bytes <= SMALL_BYTES) {
             let wanted_bytes = if self.last_was_large { CAUTIOUS_READ_BYTES } else { READ_BYTES };
             let mut arena = Network::current().arena.borrow_mut();
@@ -136,13 +143,17 @@ impl Frames {
             self.keep(&size);
             return Poll::Ready(Ok(()));
         };
-        let Some(permit) = budget.try_reserve(size_bytes) else {
+        let permit = match activity.is_peer.get() {
+            true => node.memory.for_peers.try_reserve(size_bytes),
+            false => self.try_reserve(node.memory.requests, socket, size_bytes),
+        };
+        let Some(permit) = permit else {
             // The wait is ours, so it does not count as the client's idleness.
             activity.touch();
             activity.receiving_since_ms.set(None);
             // An idle block would stay reserved for ever.
             Network::current().arena.take();
-            return self.memory_alarm.wake_within(context, Budget::RETRY);
+            return self.memory_alarm.wake_within(context, Budget::retry_delay());
         };
         let mut buffer = BytesMut::with_capacity(size_bytes + SIZE_BYTES);
         buffer.extend_from_slice(&self.buffered[SIZE_BYTES..]);
@@ -150,6 +161,16 @@ impl Frames {
         self.partial = Some(Partial { buffer, size_bytes, permit });
         activity.receiving_since_ms.set(Some(runtime::now().monotonic_ms));
         Poll::Ready(Ok(()))
+    }
+
+    /// The last sixth is for clients that have produced before, and the last sixteenth for what has wholly arrived.
+    /// The largest request still fits beside the shards' blocks, since it takes half and they at most a third.
+    fn try_reserve(&self, budget: &'static Budget, socket: &Stream, size_bytes: usize) -> Option<Permit> {
+        let spared_bytes = budget.limit_bytes() / if self.has_produced { 16 } else { 6 };
+        budget.try_reserve_sparing(size_bytes, spared_bytes).or_else(|| {
+            let has_arrived = self.buffered.len() + socket.arrived_bytes() >= SIZE_BYTES + size_bytes;
+            has_arrived.then(|| budget.try_reserve(size_bytes))?
+        })
     }
 
     fn keep(&mut self, rest: &[u8]) {

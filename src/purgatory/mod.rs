@@ -13,6 +13,15 @@ use crate::types::Offset;
 
 /// Beyond this many, a partition's uncommitted writes are counted together.
 const UNCOMMITTED_WRITES_MAX: usize = 256;
+/// A queue that a wide request has stretched beyond this gives its memory back once it is empty.
+const QUEUE_KEPT_MAX: usize = 256;
+
+/// Keeps one request from leaving megabytes behind in each partition or connection that it touches.
+pub fn shrink_if_drained<T>(queue: &mut VecDeque<T>) {
+    if queue.capacity() > QUEUE_KEPT_MAX && queue.is_empty() {
+        *queue = VecDeque::new();
+    }
+}
 
 /// The sizes of the writes above one partition's high watermark. Parked fetches count them as it passes.
 #[derive(Default)]
@@ -61,6 +70,7 @@ impl<T> ParkedProduces<T> {
     }
 
     pub fn pop_satisfied(&mut self, high_watermark: Offset) -> Option<T> {
+        shrink_if_drained(&mut self.waiting);
         self.waiting.pop_front_if(|(needed, _)| *needed <= high_watermark).map(|(_, produce)| produce)
     }
 

@@ -18,7 +18,9 @@ use crate::protocol::ApiError;
 use crate::record::{BatchHeader, Marker};
 use crate::types::{Offset, ProducerId};
 
-/// The most producers that a partition remembers, at about 250 bytes each. Beyond it the quietest are forgotten early.
+/// What one producer of one partition is charged against `ringway.producer.memory.bytes`.
+pub const PRODUCER_CHARGE_BYTES: usize = 384;
+/// The most producers that a partition remembers. Beyond it the quietest are forgotten early.
 pub const PRODUCERS_MAX: usize = 65_536;
 /// How many are forgotten at once, so that finding them costs little per new producer.
 const EVICTED_AT_ONCE: usize = PRODUCERS_MAX / 16;
@@ -148,7 +150,7 @@ impl Producers {
             self.open.insert(base_offset);
         }
         if self.known.len() > PRODUCERS_MAX {
-            self.evict_quietest();
+            self.keep_at_most(self.known.len() - EVICTED_AT_ONCE);
         }
     }
 
@@ -204,14 +206,22 @@ impl Producers {
             .map(|producer| producer.batches.back().map_or(producer.last_offset, |last| last.last_offset))
     }
 
+    pub fn count(&self) -> usize {
+        self.known.len()
+    }
+
+    /// Forgets the quietest producers that have no transaction open, until `count` remain.
+    ///
     /// Goes by offsets, not by the clock, so that a replay forgets the same producers.
-    fn evict_quietest(&mut self) {
+    pub fn keep_at_most(&mut self, count: usize) {
+        let Some(surplus @ 1..) = self.known.len().checked_sub(count) else { return };
         let closed = self.known.iter().filter(|(_, producer)| producer.open_from.is_none());
         let mut ranked: Vec<_> = closed.map(|(id, producer)| (producer.last_offset, *id)).collect();
-        if ranked.len() > EVICTED_AT_ONCE {
-            for (_, id) in ranked.select_nth_unstable(EVICTED_AT_ONCE).0 {
-                self.known.remove(id);
-            }
+        if ranked.len() > surplus {
+            ranked.select_nth_unstable(surplus);
+        }
+        for (_, id) in ranked.iter().take(surplus) {
+            self.known.remove(id);
         }
     }
 
@@ -335,6 +345,17 @@ mod tests {
         partition.producers.expire(100, 100);
         assert_eq!(partition.send(1, 0, 50, 1), Ok(2));
         assert_eq!(partition.send(2, 0, 50, 1), OUT_OF_ORDER);
+    }
+
+    #[test]
+    fn making_room_spares_the_latest_producers_and_open_transactions() {
+        let mut partition = TestPartition::default();
+        (0..10).for_each(|id| assert_eq!(partition.send(id, 0, 0, 1), Ok(id)));
+        partition.producers.known.get_mut(&ProducerId(2)).unwrap().open_from = Some(Offset(2));
+        for (count, kept) in [(3, vec![2, 8, 9]), (0, vec![2])] {
+            partition.producers.keep_at_most(count);
+            assert_eq!(Vec::from_iter(partition.producers.known.keys().map(|id| id.0)), kept);
+        }
     }
 
     #[test]

@@ -53,6 +53,14 @@ impl Rewind {
         self.producers.expire(now_wall_ms, expiration_ms);
     }
 
+    pub fn producer_count(&self) -> usize {
+        self.producers.count()
+    }
+
+    pub fn keep_at_most(&mut self, producers: usize) {
+        self.producers.keep_at_most(producers);
+    }
+
     /// The producers as they were when the log ended at `offset`, if that is within reach.
     pub fn producers_at(&self, offset: Offset) -> Option<Producers> {
         (offset >= self.offset).then(|| {

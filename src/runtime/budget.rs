@@ -3,13 +3,14 @@
 //! What a thread gives back waits in a pocket of its own for its next reservation, so that in a steady state no two
 //! shards write to the same cache line. The pockets are emptied before anyone is refused what they need.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{now, sleep};
+use super::{monotonic_us, now, sleep};
 
 /// Reservations above this leave the last eighth alone, so that a few huge ones cannot shut out all others.
 const LARGE_BYTES: usize = 2 << 20;
@@ -17,6 +18,8 @@ const LARGE_BYTES: usize = 2 << 20;
 const SMALL_BYTES: usize = 64 << 10;
 /// A refusal counts as a shortage for this long.
 const SHORTAGE_LASTS_MS: u64 = 1000;
+/// A thread's waiters ask again at least this far apart, so that thousands of them leave it time to serve.
+const RETRY_SPACING_US: u64 = 50;
 
 const POCKETS: usize = 64;
 /// A pocket is emptied when it holds more than one part in this many of the budget.
@@ -46,6 +49,16 @@ impl Budget {
     /// so waiters poll and releasing stays a single addition.
     pub const RETRY: Duration = Duration::from_millis(2);
 
+    /// [`Self::RETRY`], or longer while this thread has many waiters. Each asks again before the shortage is forgotten.
+    pub fn retry_delay() -> Duration {
+        thread_local!(static LAST_RETRY_US: Cell<u64> = const { Cell::new(0) });
+        let now_us = monotonic_us();
+        let delay_us = (LAST_RETRY_US.get() + RETRY_SPACING_US).saturating_sub(now_us);
+        let delay = Duration::from_micros(delay_us).clamp(Self::RETRY, Duration::from_millis(SHORTAGE_LASTS_MS / 2));
+        LAST_RETRY_US.set(now_us + delay.as_micros() as u64);
+        delay
+    }
+
     pub fn new(limit_bytes: usize) -> &'static Self {
         let (short_until_ms, taken_bytes) = Default::default();
         let pockets = std::array::from_fn(|_| Line::default());
@@ -63,16 +76,39 @@ impl Budget {
 
     /// Reserves memory that the caller cannot do without.
     pub fn try_reserve(&'static self, size_bytes: usize) -> Option<Permit> {
-        let spared_bytes = match size_bytes {
+        self.try_reserve_sparing(size_bytes, 0)
+    }
+
+    /// Likewise, but leaves at least `spared_bytes` to those with a better claim.
+    pub fn try_reserve_sparing(&'static self, size_bytes: usize, spared_bytes: usize) -> Option<Permit> {
+        let spared_bytes = spared_bytes.max(match size_bytes {
             ..=SMALL_BYTES => 0,
             size_bytes if size_bytes <= LARGE_BYTES => self.limit_bytes / 16,
             _ => self.limit_bytes / 8,
-        };
+        });
         let permit = self.reserve_below(self.limit_bytes - spared_bytes, size_bytes, &self.pockets);
         if permit.is_none() {
-            self.short_until_ms.store(now().monotonic_ms + SHORTAGE_LASTS_MS, Relaxed);
+            self.note_shortage();
         }
         permit
+    }
+
+    /// Whether no more than the first third is taken.
+    pub fn has_spare(&self) -> bool {
+        self.taken_bytes.0.load(Relaxed) <= self.limit_bytes / 3
+    }
+
+    /// Whether charges have taken it past `times` its limit. The caller must then hold back, so that is a shortage.
+    pub fn is_overdrawn(&self, times: usize) -> bool {
+        let is_overdrawn = self.taken_bytes.0.load(Relaxed) / times > self.limit_bytes;
+        if is_overdrawn {
+            self.note_shortage();
+        }
+        is_overdrawn
+    }
+
+    fn note_shortage(&self) {
+        self.short_until_ms.store(now().monotonic_ms + SHORTAGE_LASTS_MS, Relaxed);
     }
 
     /// Reserves memory that only makes things faster. It comes from the first third of the budget.
@@ -86,7 +122,7 @@ impl Budget {
         loop {
             match self.try_reserve(size_bytes.min(self.limit_bytes / 2)) {
                 Some(permit) => return permit,
-                None => sleep(Self::RETRY).await,
+                None => sleep(Self::retry_delay()).await,
             }
         }
     }
@@ -231,6 +267,13 @@ mod tests {
         let _most = budget.charge(MIB - 1001);
         assert!(budget.try_reserve(1002).is_none());
         assert!(budget.try_reserve(1001).is_some());
+    }
+
+    #[test]
+    fn a_crowd_of_waiters_asks_less_often_but_keeps_the_shortage_known() {
+        assert_eq!(Budget::retry_delay(), Budget::RETRY);
+        let longest = (0..100_000).map(|_| Budget::retry_delay()).max().unwrap();
+        assert!(longest > 10 * Budget::RETRY && longest < Duration::from_millis(SHORTAGE_LASTS_MS));
     }
 
     #[test]

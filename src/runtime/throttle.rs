@@ -16,11 +16,16 @@ pub struct LogThrottle {
 impl LogThrottle {
     /// If a line may be written now, gives what to add to it about the lines that were held back.
     pub fn admit(&self, monotonic_ms: u64) -> Option<String> {
+        self.admit_up_to(LINES_PER_WINDOW, monotonic_ms)
+    }
+
+    /// Likewise, for lines of which ordinary use brings more than ten in ten seconds.
+    pub fn admit_up_to(&self, lines_max: u32, monotonic_ms: u64) -> Option<String> {
         if monotonic_ms >= self.window_ends_ms.get() {
             self.window_ends_ms.set(monotonic_ms + WINDOW_MS);
             self.lines.set(0);
         }
-        if self.lines.get() == LINES_PER_WINDOW {
+        if self.lines.get() >= lines_max {
             self.suppressed.set(self.suppressed.get() + 1);
             return None;
         }

@@ -19,6 +19,7 @@ mod node;
 mod partition;
 mod placement;
 mod produce;
+mod producer_memory;
 mod role;
 mod routing;
 mod supply;
@@ -80,6 +81,7 @@ pub struct Shard {
     unwritten: RefCell<Vec<Rc<Partition>>>,
     unwritten_bytes: Cell<usize>,
     checker: RefCell<Checker>,
+    producer_memory: producer_memory::ProducerMemory,
     /// The first shard writes the checkpoints, one round at a time.
     checkpoints: upkeep::Checkpoints,
     checkpointing: Turns,
@@ -117,6 +119,7 @@ impl Shard {
             unwritten: RefCell::default(),
             unwritten_bytes: Cell::new(0),
             checker: RefCell::new(Checker::new(node.memory.inflated_max_bytes)),
+            producer_memory: producer_memory::ProducerMemory::default(),
             checkpoints: upkeep::Checkpoints::default(),
             checkpointing: Turns::default(),
             deleting: Rc::default(),

@@ -11,13 +11,15 @@ use crate::metrics::figures::MemoryFigures;
 use crate::quorum::QuorumHandle;
 use crate::quota::Ledger;
 use crate::runtime::lanes::Lanes;
-use crate::runtime::{Budget, Permit};
+use crate::runtime::{self, Budget, Permit};
 use crate::types::BrokerEpoch;
 
 /// What one element of a request can take: decoded, as an answer, and as that answer's message.
 const ELEMENT_BYTES: usize = 512;
 /// A request with this few elements is not counted. Each connection has a bounded number of them.
 const UNCOUNTED_ELEMENTS_MAX: usize = 64;
+/// How many requests may gather a listing at once.
+const LISTINGS_MAX: usize = 8;
 
 pub struct Node {
     /// As the node started. [`Shard::config`](super::Shard::config) has the dynamic changes since.
@@ -31,6 +33,8 @@ pub struct Node {
     pub quorum: QuorumHandle,
     /// Counts fetch sessions, up to `max.incremental.fetch.session.cache.slots`.
     pub session_slots: &'static Budget,
+    /// Counts the partitions that are being created on first use, up to `ringway.auto.create.max.partitions`.
+    pub first_uses: &'static Budget,
     /// What is left of the block of producer ids that the controller gave this node.
     pub producer_ids: Mutex<Range<i64>>,
     pub paces: Paces,
@@ -89,6 +93,8 @@ pub struct Memory {
     pub caches: &'static Budget,
     /// The last quarter is divided between the threads that inflate batches.
     pub inflated_max_bytes: usize,
+    /// Counts the listings that are being gathered.
+    listings: &'static Budget,
 }
 
 impl Memory {
@@ -100,7 +106,8 @@ impl Memory {
         // Beside the shards, one thread searches by time.
         let inflated_max_bytes = config.socket_request_max_bytes.min(total_bytes / 4 / (shards + 1));
         let [requests, decoded, replies, caches] = [3, 1, 1, 1].map(eighths);
-        Self { for_peers, from_peers, requests, decoded, replies, caches, inflated_max_bytes }
+        let listings = Budget::new(LISTINGS_MAX);
+        Self { for_peers, from_peers, requests, decoded, replies, caches, inflated_max_bytes, listings }
     }
 
     pub(super) fn figures(&self) -> Vec<MemoryFigures> {
@@ -134,6 +141,25 @@ impl Memory {
     /// The size of a reply is known only once it is built, so this waits while unsent ones exceed their share.
     pub async fn room_for_reply(&self) {
         self.replies.reserve(0).await;
+    }
+
+    /// Whether a large reply for which nobody made room must be refused.
+    pub fn refuses_large_replies(&self) -> bool {
+        self.replies.is_overdrawn(2)
+    }
+
+    /// A consumer of few partitions waits last of all, so that no other kind of unread reply holds it up.
+    pub async fn room_for_narrow_fetch(&self) {
+        while self.replies.is_overdrawn(3) {
+            runtime::sleep(Budget::retry_delay()).await;
+        }
+    }
+
+    /// A listing can be far larger than its request, and counts for nothing until it is whole. So few may gather at once.
+    pub async fn turn_for_listing(&self) -> Permit {
+        let turn = self.listings.reserve(1).await;
+        self.room_for_reply().await;
+        turn
     }
 
     pub async fn reserve_elements(&self, elements: usize, is_peer: bool) -> Option<Permit> {

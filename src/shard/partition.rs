@@ -42,6 +42,8 @@ pub struct Partition {
     /// The produces that wait for the high watermark.
     pub(super) commits: RefCell<ParkedProduces<Ticket>>,
     pub(super) gate: RefCell<Gate<Held>>,
+    /// The producers of the log and the gate, as the shard has counted them.
+    pub(super) producer_entries: Cell<usize>,
     /// The sessions that follow the high watermark, the last stable offset, and the end.
     pub(super) consumers: RefCell<Watchers>,
     pub(super) stable_consumers: RefCell<Watchers>,
@@ -105,6 +107,7 @@ impl Partition {
                 timed_writes: RefCell::default(),
                 commits: RefCell::default(),
                 gate: RefCell::default(),
+                producer_entries: Cell::new(0),
                 consumers: RefCell::default(),
                 stable_consumers: RefCell::default(),
                 followers: RefCell::default(),

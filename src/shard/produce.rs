@@ -190,6 +190,7 @@ impl Shard {
             let _stay = metrics::enter(Phase::Write);
             partition.is_unwritten.set(false);
             partition.log.write();
+            partition.count_producers();
         }
     }
 }

@@ -90,6 +90,7 @@ impl Shard {
         };
         let partition = self.partitions.borrow_mut().entry(id).or_insert_with(create).clone();
         partition.update(topic);
+        partition.count_producers();
     }
 
     fn remove(&self, id: PartitionId) -> Option<Rc<Partition>> {

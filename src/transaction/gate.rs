@@ -175,12 +175,22 @@ impl<T> Gate<T> {
         self.producers.retain(|_, entry| !entry.held.is_empty() || now_ms - entry.used_ms < IDLE_MAX_MS);
     }
 
+    pub fn producer_count(&self) -> usize {
+        self.producers.len()
+    }
+
+    /// Forgets idle producers until `count` remain, and first those that never had a marker.
+    pub fn keep_at_most(&mut self, count: usize) {
+        let Some(surplus @ 1..) = self.producers.len().checked_sub(count) else { return };
+        let idle = self.producers.iter().filter(|(_, entry)| entry.held.is_empty());
+        let mut ranked: Vec<_> = idle.map(|(id, entry)| (entry.marked.is_some(), entry.used_ms, *id)).collect();
+        ranked.sort_unstable();
+        ranked.iter().take(surplus).for_each(|(.., id)| drop(self.producers.remove(id)));
+    }
+
     fn entry(&mut self, now_ms: u64, id: ProducerId) -> &mut Entry<T> {
         if self.producers.len() >= PRODUCERS_MAX && !self.producers.contains_key(&id) {
-            let idle = self.producers.iter().filter(|(_, entry)| entry.held.is_empty());
-            let mut ranked: Vec<_> = idle.map(|(id, entry)| (entry.marked.is_some(), entry.used_ms, *id)).collect();
-            ranked.sort_unstable();
-            ranked.iter().take(PRODUCERS_MAX / 4).for_each(|(.., id)| drop(self.producers.remove(id)));
+            self.keep_at_most(PRODUCERS_MAX / 4 * 3);
         }
         let blank = || Entry { held: VecDeque::new(), question: None, refused: None, marked: None, used_ms: now_ms };
         let entry = self.producers.entry(id).or_insert_with(blank);

@@ -88,6 +88,11 @@ impl Session {
         }
     }
 
+    /// What was received and not yet taken, whether or not it is decrypted.
+    pub fn unread_bytes(&self) -> usize {
+        self.plain.len() + self.incoming.len()
+    }
+
     pub fn has_plain(&self) -> bool {
         !self.plain.is_empty()
     }

@@ -106,6 +106,12 @@ impl Stream {
         self.secure.as_ref().is_some_and(|secure| secure.session.has_plain())
     }
 
+    /// How much can be read without waiting for the other end. Over TLS, that includes the records' overhead.
+    pub fn arrived_bytes(&self) -> usize {
+        let with_kernel_bytes = rustix::io::ioctl_fionread(&self.socket).unwrap_or(0) as usize;
+        with_kernel_bytes + self.secure.as_ref().map_or(0, |secure| secure.session.unread_bytes())
+    }
+
     /// The memory that waits for room in the socket.
     pub fn unsent_bytes(&self) -> usize {
         self.secure.as_ref().map_or(0, |secure| secure.session.outgoing.len())

@@ -21,6 +21,7 @@ use self::encode::Reply;
 use self::follower::FollowerSession;
 use self::session::Session;
 use self::watch::Terms;
+use super::output::KEPT_BYTES;
 use super::{Context, Output, Refusal, Request, decode};
 use crate::metrics::{self, Kind, Phase};
 use crate::runtime::{self, Permit};
@@ -48,8 +49,12 @@ pub async fn answer(
     output: &mut Output,
 ) -> Result<(), Refusal> {
     let node = context.shard.node;
+    let is_short = frame.len() <= KEPT_BYTES;
     let (request, permit) = decode::<FetchRequest>(&node.memory, frame, head.version, context.is_peer).await?;
-    context.room_for_reply().await;
+    match is_short && permit.is_none() && !context.is_peer {
+        true => node.memory.room_for_narrow_fetch().await,
+        false => context.room_for_reply().await,
+    }
     let max_bytes = at_least_zero(request.max_bytes).min(node.config.fetch_max_bytes);
     let limits = Limits {
         max_bytes,

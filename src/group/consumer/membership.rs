@@ -133,7 +133,7 @@ impl Consumers {
         let is_current = |(version, known): &(u64, Option<Acls>)| {
             *version == scope.topics_version && known.as_ref().zip(acls).is_none_or(|(known, acls)| known.is_same(acls))
         };
-        if self.matched_by.get(&pattern).is_some_and(is_current) {
+        if scope.is_full || self.matched_by.get(&pattern).is_some_and(is_current) {
             return false;
         }
         self.matched_by.insert(pattern.clone(), (scope.topics_version, acls.cloned()));
@@ -182,6 +182,10 @@ impl Consumers {
             .into_iter()
             .filter_map(|name| Some((name.clone(), scope.topics.find(&name)?)))
             .collect();
+        let partitions = || found.values().map(|(_, count)| *count as usize).sum::<usize>();
+        if scope.is_full && partitions() > self.roster.members.values().map(|member| member.target.len()).sum() {
+            return;
+        }
         // Static members go by instance id, so that their ranges stay put when they restart.
         let mut members: Vec<_> = self.roster.members.iter().collect();
         members.sort_by_key(|(_, member)| (member.profile.instance.is_none(), &member.profile.instance));

@@ -23,11 +23,29 @@ fn a_full_coordinator_refuses_new_groups_serves_old_ones_and_recovers_as_they_ex
         world.ask::<()>(Request::Commit(Commit { group: keep(&number.to_string()), ..commit }))
     };
     let refused = (0..).find(|number| commit(&mut world, *number).is_err()).unwrap();
-    assert!(world.coordinator.size_bytes().abs_diff(2_000_000) < 10_000);
+    assert!(world.coordinator.size_bytes().abs_diff(2_000_000 / 8 * 7) < 10_000);
     assert_eq!((commit(&mut world, 0), commit(&mut world, refused)), (Ok(()), Err(CoordinatorNotAvailable)));
     assert_eq!(Consumer::new("one").confirm(&mut world), Err(CoordinatorNotAvailable));
     world.wait(world.config.offsets_retention_check_interval_ms);
     assert_eq!(world.coordinator.size_bytes(), 0);
+}
+
+#[test]
+fn an_assignment_that_would_grow_waits_while_the_coordinator_is_full() {
+    let mut world = World::with(&[("ringway.group.memory.bytes", "2000000")]);
+    let mut consumer = Consumer::new("one");
+    let mut settled_bytes = |world: &mut World, partitions| {
+        world.create_topic("a", partitions);
+        for _ in 0..3 {
+            world.wait(world.config.consumer_assignment_interval_ms as u64);
+            consumer.confirm(world).unwrap();
+        }
+        world.coordinator.size_bytes()
+    };
+    let full_bytes = settled_bytes(&mut world, 11_000);
+    assert!(full_bytes > 2_000_000);
+    assert_eq!(settled_bytes(&mut world, 20_000), full_bytes);
+    assert!(settled_bytes(&mut world, 10) < 20_000);
 }
 
 #[test]

@@ -12,6 +12,9 @@ use crate::record::{Batch, BatchHeader, CheckedBatch, Marker, PREFIX_BYTES, assi
 use crate::replica::producers::Admission;
 use crate::types::{LeaderEpoch, Offset};
 
+/// The producers that the snapshots of one log's unfinished rolls may hold, before it rolls only when it has to.
+const SNAPSHOT_PRODUCERS_MAX: usize = 1024;
+
 /// Where a batch is, or will be once the log's end reaches `next_offset`.
 #[derive(Clone, Copy, Debug)]
 pub struct Appended {
@@ -100,11 +103,17 @@ impl State {
         let lag_ms = config.max_compaction_lag_ms.filter(|_| config.cleanup_policy.compact);
         let limit_ms = config.segment_ms.min(lag_ms.unwrap_or(i64::MAX));
         let jitter_ms = (config.segment_jitter_ms.min(limit_ms) as f32 * self.jitter) as i64;
+        let is_due = age_ms > limit_ms - jitter_ms || index.is_full(config.segment_index_bytes);
         index.size_bytes() > 0
             && (index.size_bytes() + header.size_bytes() as u64 > config.segment_bytes
-                || age_ms > limit_ms - jitter_ms
-                || index.is_full(config.segment_index_bytes)
+                || is_due && !self.has_many_snapshots_waiting()
                 || !index.can_hold(header.last_offset()))
+    }
+
+    /// A client chooses its timestamps, so each tiny batch of a request could queue a copy of all the producers.
+    fn has_many_snapshots_waiting(&self) -> bool {
+        let waiting = self.segments.iter().rev().skip(1).take_while(|segment| !segment.is_sealed);
+        waiting.count() * self.producers.count() > SNAPSHOT_PRODUCERS_MAX
     }
 
     /// Starts a new active segment. The writer creates its file when it gets there.

@@ -40,6 +40,20 @@ impl Log {
         Ref::map(self.state.borrow(), |state| &state.producers)
     }
 
+    /// How many producers are in memory. A log that has other replicas holds each twice.
+    pub fn producer_entries(&self) -> usize {
+        let state = self.state.borrow();
+        state.producers.count() + state.rewind.as_ref().map_or(0, |rewind| rewind.producer_count())
+    }
+
+    /// Forgets the quietest producers, until about `entries` remain.
+    pub fn keep_producer_entries(&self, entries: usize) {
+        let state = &mut *self.state.borrow_mut();
+        let count = if state.rewind.is_some() { entries / 2 } else { entries };
+        state.producers.keep_at_most(count);
+        state.rewind.iter_mut().for_each(|rewind| rewind.keep_at_most(count));
+    }
+
     /// The last stable offset. It lies between the start and the high watermark.
     pub fn stable_offset(&self) -> Offset {
         let state = self.state.borrow();

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::{Log, Queued, Unavailable};
 use crate::config::IoMode;
 use crate::log::file::SegmentFile;
+use crate::purgatory::shrink_if_drained;
 use crate::record::PREFIX_BYTES;
 use crate::runtime;
 use crate::types::Offset;
@@ -121,6 +122,7 @@ impl Log {
             let state = &mut *self.state.borrow_mut();
             state.recent.remember(run, &state.queue, state.end_offset, self.storage.limits.caches);
             state.queue.drain(..run.batches);
+            shrink_if_drained(&mut state.queue);
             state.writing().written_bytes += run.size_bytes as u64;
             (state.end_offset, state.is_starved) = (run.next_offset, false);
         }

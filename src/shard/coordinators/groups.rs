@@ -7,7 +7,7 @@ use kafka_protocol::ResponseError;
 use super::{Asker, Host, Hosts, Machine, Turn};
 use crate::config::BrokerConfig;
 use crate::group::{
-    Caller, Commit, Coordinator, Effects, Malformed, OFFSETS_TOPIC, Record, Request, Response, Standing, Step,
+    Caller, Commit, Coordinator, Effects, Malformed, OFFSETS_TOPIC, Record, Request, Response, Standing, Step, excerpt,
 };
 use crate::log::Appended;
 use crate::protocol::ApiError;
@@ -37,7 +37,7 @@ impl Groups {
         coordinator.set_config(&turn.view.config().groups);
         call(coordinator, &mut Step { now, topics: &*turn.view.image, room_bytes: turn.room_bytes, effects });
         for (group, event) in effects.events.drain(..) {
-            tracing::info!("group {:?} {event}", &*group);
+            Shard::current().groups.log_event(now, format_args!("group {:?} {event}", excerpt(&group)));
         }
         effects.evictions.drain(..).for_each(|eviction| Shard::current().observer().on_eviction(eviction));
         for (position, record) in effects.records.drain(..).enumerate() {

@@ -25,6 +25,9 @@ use crate::record::{BatchHeader, Marker};
 use crate::runtime::{LogThrottle, oneshot};
 use crate::types::{Now, PartitionId};
 
+/// How many rebalances, removals or timeouts a shard's coordinators of one kind log in ten seconds.
+const EVENT_LINES_MAX: u32 = 1000;
+
 /// The way back for one request.
 type Asker<M> = oneshot::Sender<Result<<M as Machine>::Response, ApiError>>;
 
@@ -68,17 +71,25 @@ pub(super) struct Hosts<M: Machine> {
     /// What they hold, against [`Machine::memory_bytes`].
     size_bytes: Cell<usize>,
     complaints: LogThrottle,
+    events: LogThrottle,
 }
 
 impl<M: Machine> Default for Hosts<M> {
     fn default() -> Self {
-        Self { by_partition: RefCell::default(), size_bytes: Cell::new(0), complaints: LogThrottle::default() }
+        let (by_partition, size_bytes, complaints, events) = Default::default();
+        Self { by_partition, size_bytes, complaints, events }
     }
 }
 
 impl<M: Machine> Hosts<M> {
     pub fn get(&self, id: PartitionId) -> Option<Rc<Host<M>>> {
         self.by_partition.borrow().get(&id).cloned()
+    }
+
+    fn log_event(&self, now: Now, event: std::fmt::Arguments<'_>) {
+        if let Some(suppressed) = self.events.admit_up_to(EVENT_LINES_MAX, now.monotonic_ms) {
+            tracing::info!("{event}{suppressed}");
+        }
     }
 
     /// Starts a coordinator for each partition that this shard leads, and closes the others.

@@ -6,7 +6,7 @@ use kafka_protocol::ResponseError;
 
 use super::{Asker, Host, Hosts, Machine, Turn};
 use crate::config::BrokerConfig;
-use crate::group::{Malformed, partition_for};
+use crate::group::{Malformed, excerpt, partition_for};
 use crate::protocol::ApiError;
 use crate::record::BatchHeader;
 use crate::shard::{Node, Owner, Partition, Shard};
@@ -27,7 +27,11 @@ impl Transactions {
         let new_producer_id = &mut || node.producer_ids.lock().expect("a panic aborts").next().map(ProducerId);
         call(coordinator, &mut Step { now, new_producer_id, room_bytes: turn.room_bytes, effects });
         for id in effects.timed_out.drain(..) {
-            tracing::info!("aborting the transaction of {:?}, which has outlasted its transaction.timeout.ms", &*id);
+            let (hosts, id) = (&Shard::current().transactions, excerpt(&id));
+            hosts.log_event(
+                now,
+                format_args!("aborting the transaction of {id:?}, which has outlasted its transaction.timeout.ms"),
+            );
         }
         for record in effects.records.drain(..) {
             turn.outbox.push(now.wall_ms, true, None, |key, value| record.encode(key, value));

@@ -83,6 +83,7 @@ impl Partition {
         self.meter.on_copied(if appended.is_ok() { size_bytes } else { 0 });
         let _stay = metrics::enter(Phase::Write);
         self.log.write();
+        self.count_producers();
         match appended {
             Ok(()) if self.log.is_written() => Next::Ask,
             Ok(()) => Next::Write,

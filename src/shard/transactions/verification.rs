@@ -44,6 +44,7 @@ impl Partition {
             self.gate.borrow_mut().admit(runtime::now().monotonic_ms, &self.log.producers(), claim, sequence, held)
         };
         self.work_gate(producer, next, asks);
+        self.count_producers();
     }
 
     fn work_gate(self: &Rc<Self>, producer: ProducerId, mut first: Option<Next<Held>>, asks: &mut Vec<Ask>) {
