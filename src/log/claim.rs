@@ -321,11 +321,15 @@ fn claim(path: &Path, inspected: Option<Inspected>, fresh: &Identity, io_mode: I
             inspect(path)?.filter(|created| created.identity.is_none()).ok_or(Problem::Locked)?
         }
     };
-    if identity.is_none() {
-        directory.replace(names::IDENTITY, fresh.encode().as_bytes())?;
-    }
     for parent in path.ancestors().skip(1).take(created_levels) {
         Directory::open(parent)?.sync()?;
+    }
+    if identity.is_none() {
+        // Whoever made the folder may not have synced its name. A parent that is closed to us is the operator's care.
+        if let Some(Ok(parent)) = path.parent().filter(|_| created_levels == 0).map(Directory::open) {
+            let _ = parent.sync();
+        }
+        directory.replace(names::IDENTITY, fresh.encode().as_bytes())?;
     }
     // Better to refuse now than to go offline at the first produce.
     let access = rustix::fs::Access::WRITE_OK;

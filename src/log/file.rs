@@ -10,7 +10,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rustix::fs::{FallocateFlags, OFlags};
+use rustix::fs::{FallocateFlags, OFlags, SeekFrom};
+use rustix::io::Errno;
 
 use super::directory::Directory;
 use super::folder::Folder;
@@ -113,6 +114,22 @@ impl SegmentFile {
             }
         }
         Ok(start + lead_bytes.min(filled)..start + filled.min(lead_bytes + length))
+    }
+
+    /// Whether nothing but zeros lies from `position` on. It does not read blocks that were only allocated.
+    pub(super) fn is_zeros_from(&self, mut position: u64) -> io::Result<bool> {
+        let mut buffer = Vec::new();
+        loop {
+            position = match rustix::fs::seek(&self.file, SeekFrom::Data(position)) {
+                Err(Errno::NXIO) => return Ok(true),
+                found => found.unwrap_or(position),
+            };
+            let filled = self.read_into(position, FOLIO_BYTES as usize, &mut buffer)?;
+            if filled.is_empty() || buffer[filled.clone()].iter().fold(0, |bits, byte| bits | byte) != 0 {
+                return Ok(filled.is_empty());
+            }
+            position += filled.len() as u64;
+        }
     }
 
     /// Makes the file's bytes and length durable.

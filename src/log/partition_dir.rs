@@ -76,7 +76,7 @@ impl PartitionDir {
         self.folder.directory.open_file(&id_file, OFlags::WRONLY | OFlags::CREATE).map(drop)
     }
 
-    /// Removes this life's folder, if there is one. It is renamed first, so a crash cannot leave half a log.
+    /// Removes this life's folder, if there is one. It is durably renamed first, so a crash cannot leave half a log.
     pub fn delete(&self) -> io::Result<()> {
         let retired = |topic, suffix| names::retired_folder(&self.topic_name, self.id.index, topic, suffix);
         let doomed = retired(TopicId::random(), names::DELETED_SUFFIX);
@@ -88,12 +88,13 @@ impl PartitionDir {
                 return Ok(());
             }
         }
+        self.folder.directory.sync()?;
         std::fs::remove_dir_all(self.folder.path.join(doomed))
     }
 
-    /// Removes a segment and its indexes. Whoever has the segment open can still read it.
+    /// Removes the oldest segment and its indexes. Whoever has the segment open can still read it.
     pub fn delete_segment(&self, base_offset: Offset) -> io::Result<()> {
-        if_present(self.open())?.map_or(Ok(()), |directory| remove_segment(&directory, base_offset))
+        if_present(self.open())?.map_or(Ok(()), |directory| remove_oldest_segment(&directory, base_offset))
     }
 
     /// Makes durable the folder itself, its topic id and the names of its segments.
@@ -163,6 +164,14 @@ pub(super) fn set_aside(folder: &Folder, topic_name: &str, index: i32, topic: Op
 pub(super) fn remove_segment(directory: &Directory, base_offset: Offset) -> io::Result<()> {
     directory.remove(&FileKind::Log.name(base_offset))?;
     remove_indexes(directory, base_offset)
+}
+
+/// Durably, since a power cut that brought it back and not the next one would leave a gap in the log.
+pub(super) fn remove_oldest_segment(directory: &Directory, base_offset: Offset) -> io::Result<()> {
+    // After a kill, the removal before this one may still be unsynced.
+    directory.sync()?;
+    remove_segment(directory, base_offset)?;
+    directory.sync()
 }
 
 pub(super) fn remove_indexes(directory: &Directory, base_offset: Offset) -> io::Result<()> {

@@ -21,7 +21,7 @@ use super::file::{FOLIO_BYTES, FileStatus, SegmentFile};
 use super::index::{Extent, SegmentIndex, TimeEntry};
 use super::index_files::Summary;
 use super::names::FileKind;
-use super::partition_dir::{Listing, PartitionDir, remove_indexes, remove_segment};
+use super::partition_dir::{Listing, PartitionDir, remove_indexes, remove_oldest_segment, remove_segment};
 use super::seal::close_segment;
 use super::snapshot::Snapshot;
 use super::walk::{Checksums, Flaw, WINDOW_MIN_BYTES, Walk};
@@ -214,12 +214,13 @@ impl Recovery<'_> {
 
     fn recover_segments(&mut self, replay: &mut Replay) -> io::Result<(Vec<SegmentSummary>, Scanned)> {
         let mut segments = Vec::with_capacity(self.listing.segments.len());
-        let mut has_synced = false;
+        let mut has_sealed = false;
         let (segment, active) = loop {
             let segment = self.open(self.listing.segments[segments.len()])?;
             let Some(&next_base) = self.listing.segments.get(segments.len() + 1) else {
                 if !segments.is_empty() && replay.snapshot_offset < segment.base_offset {
                     self.store_snapshot(segment.base_offset, replay)?;
+                    has_sealed = true;
                 }
                 let scanned = self.scan_last(&segment, replay)?;
                 break (segment, scanned);
@@ -229,25 +230,35 @@ impl Recovery<'_> {
                 continue;
             }
             let scanned = self.scan(&segment, Checksums::Stop, replay)?;
-            if !segment.is_complete(&scanned, next_base) {
+            if segment.is_complete(&scanned, next_base) {
+                close_segment(&self.directory, &segment.file, &scanned.index, true)?;
+                segments.push(segment.summarize(scanned.index.extent));
+            } else if next_base <= self.checkpoint.start_offset {
+                // All that it lost had been deleted, so the later segments still hold a prefix of the log.
+                for base_offset in self.listing.segments.drain(..=std::mem::take(&mut segments).len()) {
+                    remove_oldest_segment(&self.directory, base_offset)?;
+                }
+            } else {
                 self.remove_segments_after(segments.len(), scanned.index.next_offset())?;
                 break (segment, scanned);
             }
-            close_segment(&self.directory, &segment.file, &scanned.index, true)?;
-            has_synced = true;
-            segments.push(segment.summarize(scanned.index.extent));
+            has_sealed = true;
         };
         self.cut(&segment, &active)?;
-        if has_synced {
+        if has_sealed {
+            // As after any seal, retention and compaction may now remove the batches that a snapshot is made from.
+            for &offset in &self.listing.snapshots {
+                self.directory.sync_file(&FileKind::Snapshot.name(offset))?;
+            }
             self.dir.sync_names(&self.directory)?;
         }
         segments.push(segment.summarize(active.index.extent));
         Ok((segments, active))
     }
 
-    /// Whether the batches below `offset` are beyond the reach of a crash. Those below the start no longer matter.
+    /// Whether the batches below `offset` are beyond the reach of a crash.
     fn is_synced(&self, offset: Offset) -> bool {
-        self.was_clean || offset <= self.checkpoint.recovery_point.max(self.checkpoint.start_offset)
+        self.was_clean || offset <= self.checkpoint.recovery_point
     }
 
     fn open(&self, base_offset: Offset) -> io::Result<Segment> {
@@ -346,17 +357,20 @@ impl Recovery<'_> {
     /// Makes the active segment's file end with its last sound batch.
     fn cut(&self, segment: &Segment, scanned: &Scanned) -> io::Result<()> {
         let size_bytes = scanned.index.size_bytes();
-        if segment.summary.is_some_and(|summary| summary.extent.size_bytes > size_bytes) {
-            // New batches will take the place of those that these indexes describe.
+        let says_too_much = |extent: Extent| extent.size_bytes > size_bytes || !self.is_synced(extent.next_offset);
+        if segment.summary.is_some_and(|summary| says_too_much(summary.extent)) {
+            // New batches will take the place of those that these indexes describe. Or they are of a stop that was
+            // killed before its sync, and would later pass for the proof of a seal.
             remove_indexes(&self.directory, segment.base_offset)?;
             self.directory.sync()?;
         }
         let Some(flaw) = scanned.flaw else { return Ok(()) };
-        segment.file.cut(size_bytes)?;
-        // After a crash, busy partitions end in zeros, which deserve neither a warning nor a sync.
+        // After a crash, busy partitions end in zeros, which deserve neither a warning nor a sync. But batches beyond
+        // a hole do: if another power cut undid this cut, they could follow those that are written next.
         let may_be_padding =
             self.dir.folder.io_mode == IoMode::Direct || segment.status.length_bytes - size_bytes <= FOLIO_BYTES;
-        let is_padding = flaw == Flaw::Zeros && may_be_padding;
+        let is_padding = flaw == Flaw::Zeros && may_be_padding && segment.file.is_zeros_from(size_bytes)?;
+        segment.file.cut(size_bytes)?;
         if is_padding && scanned.index.next_offset() >= self.checkpoint.recovery_point {
             return Ok(());
         }
@@ -377,12 +391,14 @@ impl Recovery<'_> {
 impl Segment {
     /// Whether the scan found every batch that was written before the segment at `next_base` began.
     ///
-    /// The log rolls at its end, so a gap means lost batches unless the summary shows that the segment ended there.
+    /// The log rolls at its end, so a gap means lost batches unless a follower had to leave it. The summary alone
+    /// cannot tell, since it may be that of a stop after which the segment grew.
     fn is_complete(&self, scanned: &Scanned, next_base: Offset) -> bool {
         let Extent { next_offset, size_bytes, .. } = scanned.index.extent;
         let is_as_sealed = self.summary.is_some_and(|summary| summary.extent.size_bytes == size_bytes);
+        let is_wide_gap = next_offset < next_base && Damage::of_gap(next_offset, next_base).is_none();
         match scanned.flaw {
-            None => next_offset == next_base || (next_offset < next_base && is_as_sealed),
+            None => next_offset == next_base || (is_wide_gap && is_as_sealed),
             Some(flaw) => next_offset == next_base && flaw == Flaw::Zeros,
         }
     }

@@ -121,6 +121,8 @@ impl<'a> Opened<'a> {
                 entries.push(name.to_owned());
             }
         })?;
+        // After a kill, the checkpoint that recovery goes by may not have its name on the disk yet.
+        folder.directory.sync()?;
         let checkpoint = checkpoint::load(folder)?;
         Ok(Self { folder, checkpoint, was_clean: checkpoint::take_clean_marker(folder)?, entries })
     }

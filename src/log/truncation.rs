@@ -1,14 +1,16 @@
 //! Cuts a partition's files, on a helper thread.
 //!
-//! - What describes the removed batches is durably gone before they are, and segments go newest first. So a crash
-//!   at any step leaves a prefix of the log.
-//! - The cut itself is not synced, which would hold up a failover for all that the segment has in the page cache.
-//!   It lies past the recovery point, where everything is verified after a crash.
+//! - What describes the removed batches is durably gone before they are, and they lie past the recovery point, where
+//!   everything is verified after a crash. So a crash at any step leaves a prefix of the log.
+//! - A power cut must not mix new batches with those that they replace. Syncing the cut would hold up a failover for
+//!   all that the segment has in the page cache, so the log goes on in a new segment instead. If the old batches come
+//!   back, recovery finds that they overlap that one, and removes it.
 
 use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use rustix::fs::OFlags;
 
 use super::directory::Directory;
 use super::file::SegmentFile;
@@ -26,7 +28,7 @@ use crate::types::Offset;
 pub(super) struct Job {
     pub dir: PartitionDir,
     pub offset: Offset,
-    /// Oldest first. The last is the one that holds `offset`, and becomes the active one.
+    /// Oldest first. The last is the one that holds `offset`.
     pub segments: Vec<Kept>,
     /// That of the last of `segments`, if it is in memory.
     pub index: Option<Arc<SegmentIndex>>,
@@ -49,6 +51,8 @@ pub(super) struct Truncated {
     pub producers: Producers,
     /// If the log was replayed.
     pub outcomes: Option<Outcomes>,
+    /// Whether an empty segment now follows the one that was cut, and the log must roll to it.
+    pub has_successor: bool,
 }
 
 impl Job {
@@ -75,8 +79,16 @@ impl Job {
                 .map(|(producers, outcomes)| (producers, Some(outcomes)))?,
         };
         remove_after(&directory, &listing, Some((base_offset, index.next_offset())))?;
+        let has_successor = (1..size_bytes).contains(&kept_bytes);
+        if has_successor {
+            // Before the cut, or the start after a kill could append to the segment that was cut.
+            SegmentFile::open_in(folder, &directory, index.next_offset(), OFlags::CREATE)?;
+        }
         file.cut(kept_bytes)?;
-        Ok(Truncated { index, tail, producers, outcomes })
+        if kept_bytes == 0 {
+            file.sync()?;
+        }
+        Ok(Truncated { index, tail, producers, outcomes, has_successor })
     }
 
     fn replay(
@@ -106,13 +118,21 @@ impl Job {
     }
 }
 
-/// Removes every segment, and all that describes them.
-pub(super) fn empty(dir: &PartitionDir) -> io::Result<()> {
+/// Durably replaces the segments, and all that describes them, by an empty one at `offset`.
+pub(super) fn empty(dir: &PartitionDir, offset: Offset) -> io::Result<()> {
     let directory = dir.open()?;
-    remove_after(&directory, &Listing::read(&directory)?, None)
+    let mut listing = Listing::read(&directory)?;
+    // The oldest becomes the new one, because a start takes a folder without segments for a lost log.
+    let oldest = if listing.segments.is_empty() { offset } else { listing.segments.remove(0) };
+    remove_after(&directory, &listing, None)?;
+    let file = SegmentFile::open_in(&dir.folder, &directory, oldest, OFlags::CREATE)?;
+    file.cut(0)?;
+    file.sync()?;
+    directory.rename(&FileKind::Log.name(oldest), &FileKind::Log.name(offset))?;
+    dir.sync_names(&directory)
 }
 
-/// `kept` has the base and the end of the last segment that stays, if one does.
+/// `kept` has the base and the end of the last listed segment that stays, if one does.
 fn remove_after(directory: &Directory, listing: &Listing, kept: Option<(Offset, Offset)>) -> io::Result<()> {
     let (base_offset, end_offset) = kept.unzip();
     let snapshots = listing.snapshots.iter().filter(|offset| Some(**offset) > end_offset);

@@ -195,12 +195,16 @@ impl Verifier {
     }
 
     fn check_state(&mut self, Partition { path, directory, .. }: &Partition, listing: &Listing) -> io::Result<()> {
+        let mut named = BTreeSet::new();
         for &offset in &listing.snapshots {
-            if Snapshot::load(directory, offset)?.is_none() {
-                self.note(path.join(FileKind::Snapshot.name(offset)), "it is damaged, and will be rebuilt if needed");
+            match Snapshot::load(directory, offset)? {
+                Some((_, outcomes, _)) => named.extend(outcomes.chunks().map(|chunk| chunk.marker_offset)),
+                None => self
+                    .note(path.join(FileKind::Snapshot.name(offset)), "it is damaged, and will be rebuilt if needed"),
             }
         }
-        for &offset in &listing.aborts {
+        // A start removes the others, which a power cut may have torn.
+        for &offset in listing.aborts.iter().filter(|offset| named.contains(offset)) {
             if aborts::read(directory, offset)?.is_none() {
                 let message = format!("{UNSOUND}; remove it, and a start will rebuild it");
                 self.damage(path.join(FileKind::Aborts.name(offset)), message);

@@ -74,8 +74,13 @@ pub fn discard_draft(dir: &PartitionDir, base_offset: Offset) -> io::Result<()> 
 /// Records that the log is clean below `offset`. The swaps that made it so are already durable.
 pub fn store_cleaned_offset(dir: &PartitionDir, offset: Offset) -> io::Result<()> {
     let directory = dir.open()?;
-    let mut outdated = Listing::read(&directory)?.cleaned.into_iter().filter(|stored| *stored != offset);
-    directory.open_file(&FileKind::Cleaned.name(offset), OFlags::WRONLY | OFlags::CREATE)?;
+    let (mut marks, name) = (Listing::read(&directory)?.cleaned, FileKind::Cleaned.name(offset));
+    // A power cut must leave one of the two: recovery goes by it to forget the aborts whose markers may be gone.
+    match marks.pop() {
+        Some(newest) => directory.rename(&FileKind::Cleaned.name(newest), &name)?,
+        None => drop(directory.open_file(&name, OFlags::WRONLY | OFlags::CREATE)?),
+    }
+    let mut outdated = marks.into_iter().filter(|stored| *stored != offset);
     outdated.try_for_each(|stored| directory.remove(&FileKind::Cleaned.name(stored)).map(drop))
 }
 

@@ -184,13 +184,56 @@ fn damage_in_a_synced_segment_is_never_cut() {
 #[test]
 fn gaps_that_compaction_left_are_not_damage() {
     let mut log = TestLog::new(IoMode::PageCache);
-    for _ in 0..2 {
+    for gap_offsets in [100, 1 << 31] {
         log.append_batches(1, 30);
-        log.next_offset = log.next_offset + 100;
+        log.next_offset = log.next_offset + gap_offsets;
     }
     log.roll();
     log.append_batches(1, 30);
     log.assert_recovers(3);
+}
+
+#[test]
+fn the_summary_of_a_stop_does_not_vouch_for_a_segment_that_grew_afterwards() {
+    let mut log = TestLog::with_segments(IoMode::PageCache, 1);
+    log.stop_cleanly();
+    log.assert_recovers(4);
+    log.append_batches(2, 30);
+    log.start_segment();
+    log.append_batches(1, 30);
+    edit(&log.path(FileKind::Log, 0), |bytes| bytes.truncate(log.written[3].end() as usize));
+    log.assert_recovers(4);
+}
+
+#[test]
+fn the_summary_of_a_stop_that_never_synced_is_removed() {
+    let log = TestLog::with_segments(IoMode::PageCache, 1);
+    log.seal();
+    log.assert_recovers(4);
+    assert!(!log.path(FileKind::Summary, 0).exists());
+}
+
+#[test]
+fn an_unsynced_segment_below_the_start_is_neither_damage_nor_a_reason_to_cut() {
+    let log = TestLog::with_segments(IoMode::PageCache, 4);
+    log.checkpoint(17, 0);
+    edit(&log.path(FileKind::Log, 8), |bytes| bytes[100..].fill(0));
+    let recovered = log.recover();
+    assert_eq!((recovered.start_offset, recovered.next_offset), (Offset(17), Offset(32)));
+    assert_eq!(Vec::from_iter(recovered.segments.iter().map(|segment| segment.base_offset.0)), [16, 24]);
+    assert_eq!(recovered.damage, []);
+}
+
+#[test]
+fn data_far_beyond_a_hole_is_not_taken_for_padding() {
+    for mode in MODES {
+        let log = TestLog::with_segments(mode, 1);
+        let (file, end) = (log.active_file(), log.index.size_bytes());
+        file.cut(3 << 20).unwrap();
+        assert!(file.is_zeros_from(end).unwrap() && !file.is_zeros_from(end - 2).unwrap());
+        fs::OpenOptions::new().append(true).open(log.active_path()).unwrap().write_all(b"x").unwrap();
+        assert!(!file.is_zeros_from(end).unwrap());
+    }
 }
 
 #[test]

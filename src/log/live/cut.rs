@@ -57,6 +57,8 @@ impl Log {
         };
         let mut state = self.state.borrow_mut();
         (state.is_cutting, state.lease) = (false, Lease::default());
+        drop(state);
+        self.write();
         outcome
     }
 
@@ -83,7 +85,8 @@ impl Log {
         };
         // The last close of an unlinked file frees its blocks, which is too slow for a shard.
         let done = self.dir.disk().syncs.run(move || (with_descriptors(|| job.run()), drop(files)).0).await;
-        let Truncated { index, tail, producers, outcomes } = done.map_err(|error| self.fail(&error, "truncating"))?;
+        let Truncated { index, tail, producers, outcomes, has_successor } =
+            done.map_err(|error| self.fail(&error, "truncating"))?;
 
         let state = &mut *self.state.borrow_mut();
         let (base_offset, end_offset) = (index.base_offset(), index.next_offset());
@@ -100,6 +103,10 @@ impl Log {
         }
         state.outcomes.truncate(end_offset);
         state.end_at(end_offset, producers);
+        if has_successor {
+            state.roll(runtime::now().wall_ms);
+            state.active().has_file = true;
+        }
         Ok(())
     }
 
@@ -111,18 +118,25 @@ impl Log {
         };
         if has_folder {
             let dir = self.dir.now();
-            self.keep_up("emptying", move || with_descriptors(|| truncation::empty(&dir)).map(|()| drop(files)))
-                .await?;
+            let empty = move || with_descriptors(|| truncation::empty(&dir, offset)).map(|()| drop(files));
+            self.keep_up("emptying", empty).await?;
         }
         {
             let state = &mut *self.state.borrow_mut();
-            state.segments = [Segment::empty(offset, runtime::now().wall_ms)].into();
+            state.segments =
+                [Segment { has_file: has_folder, ..Segment::empty(offset, runtime::now().wall_ms) }].into();
             (state.epochs, state.outcomes) = (Epochs::default(), Outcomes::default());
-            (state.start_offset, state.recovery_point, state.high_watermark) = (offset, offset, offset);
+            (state.start_offset, state.high_watermark) = (offset, offset);
             state.end_at(offset, Producers::default());
         }
         // The segment's name is all that says where the log stands.
-        self.open_for_writing(offset).await.map(drop)
+        self.open_for_writing(offset).await?;
+        if !has_folder {
+            let dir = self.dir.now();
+            self.keep_up("syncing", move || with_descriptors(|| dir.sync())).await?;
+        }
+        self.state.borrow_mut().recovery_point = offset;
+        Ok(())
     }
 }
 
@@ -131,7 +145,7 @@ impl State {
     fn stop_vouching(&mut self, cut: Cut) -> bool {
         let (kept, synced) = match cut {
             Cut::From(offset) => (offset, self.segments[self.place_of(offset)].base_offset),
-            Cut::All(offset) => (offset, offset),
+            Cut::All(offset) => (offset, offset.min(self.segments[0].base_offset)),
         };
         let before = (self.start_offset, self.high_watermark, self.recovery_point);
         let after = (before.0.min(kept), before.1.min(kept), before.2.min(synced));
