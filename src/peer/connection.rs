@@ -167,12 +167,7 @@ impl Connection {
         encoded.and_then(|()| request.encode(&mut frame, version)).expect("our own requests fit their versions");
         let size_bytes = (frame.len() - SIZE_BYTES) as u32;
         frame[..SIZE_BYTES].copy_from_slice(&size_bytes.to_be_bytes());
-        while !frame.is_empty() {
-            match poll_fn(|context| self.stream.poll_write(context, &frame)).await? {
-                0 => return Err(PeerError::Closed),
-                sent_bytes => frame.advance(sent_bytes),
-            }
-        }
+        self.stream.write_all(&frame).await?;
         Ok(self.correlation_id)
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
@@ -113,12 +113,7 @@ pub async fn log_in(stream: &mut Stream, login: &Arc<SaslLogin>, client_id: &str
     let login = login.clone();
     let (mut client, mut frame) = Client::begin(PROVERS.run(move || proof(&login)).await?, client_id, entropy());
     loop {
-        while !frame.is_empty() {
-            match poll_fn(|context| stream.poll_write(context, &frame)).await? {
-                0 => return Err(io::ErrorKind::WriteZero.into()),
-                sent_bytes => frame.advance(sent_bytes),
-            }
-        }
+        stream.write_all(&frame).await?;
         let size_bytes = reply_size(read_size(stream).await?)?;
         let reply = read_body(stream, size_bytes, |_| Ok::<_, io::Error>(())).await?;
         let step;

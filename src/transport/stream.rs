@@ -147,6 +147,16 @@ impl Stream {
         self.poll_written(context)
     }
 
+    pub async fn write_all(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match poll_fn(|context| self.poll_write(context, bytes)).await? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                sent_bytes => bytes = &bytes[sent_bytes..],
+            }
+        }
+        Ok(())
+    }
+
     /// Finishes a [`poll_write`](Self::poll_write) that was left pending, without its bytes. Gives zero if none was.
     pub fn poll_written(&mut self, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
         let Some(secure) = &mut self.secure else { return Poll::Ready(Ok(0)) };
