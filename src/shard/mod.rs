@@ -6,6 +6,7 @@
 
 mod billing;
 mod chart;
+mod checkpoints;
 mod cleaning;
 mod coordinators;
 mod damage;
@@ -14,6 +15,7 @@ mod fetcher;
 mod figures;
 mod growth;
 mod leaders;
+mod memory;
 mod moves;
 mod node;
 mod partition;
@@ -38,7 +40,8 @@ use rustc_hash::FxHashMap;
 pub use fetch::{Consumer, Detour, Fetched, Position, Read};
 pub use fetcher::WATERMARK_WAIT_MS;
 pub use figures::Pulses;
-pub use node::{Allowance, Memory, Node, SessionRoom};
+pub use memory::Memory;
+pub use node::{Allowance, Node, SessionRoom};
 pub use partition::{Lookup, Partition};
 pub use placement::Placement;
 pub use produce::{Acks, Append, AppendOutcome, Outcomes};
@@ -83,7 +86,7 @@ pub struct Shard {
     checker: RefCell<Checker>,
     producer_memory: producer_memory::ProducerMemory,
     /// The first shard writes the checkpoints, one round at a time.
-    checkpoints: upkeep::Checkpoints,
+    checkpoints: checkpoints::Checkpoints,
     checkpointing: Turns,
     /// Each deletion that is under way holds a clone.
     deleting: Rc<()>,
@@ -120,7 +123,7 @@ impl Shard {
             unwritten_bytes: Cell::new(0),
             checker: RefCell::new(Checker::new(node.memory.inflated_max_bytes)),
             producer_memory: producer_memory::ProducerMemory::default(),
-            checkpoints: upkeep::Checkpoints::default(),
+            checkpoints: checkpoints::Checkpoints::default(),
             checkpointing: Turns::default(),
             deleting: Rc::default(),
             observer: RefCell::default(),
