@@ -18,12 +18,13 @@ use crate::http::{Site, Stage};
 use crate::log::folder::Folders;
 use crate::log::moving;
 use crate::log::recovery::Recovered;
-use crate::log::startup::{Held, Losses, RecoveryError, recover_all};
+use crate::log::startup::{Held, Losses, RecoveryError, recover_within};
 use crate::log::storage::{Limits, Storage};
 use crate::metadata::Image;
 use crate::network::{self, Census};
 use crate::quorum::{Milestone, Quorum};
 use crate::quota::Ledger;
+use crate::replica::producers::PRODUCER_CHARGE_BYTES;
 use crate::runtime::lanes::{Doorbell, Lanes};
 use crate::runtime::{self, Budget, ShardThread};
 use crate::shard::{Memory, Node, Paces, Placement, Pulses, Shard};
@@ -133,7 +134,8 @@ fn recover(
         let partition = topic.partition(id.index).filter(|partition| partition.replicas.contains(&config.node_id))?;
         Some(Held { config: topic.config.clone(), is_replicated: partition.replicas.len() > 1 })
     };
-    Ok(recover_all(&folders.data, threads, runtime::now().wall_ms, held, report)?)
+    let producers_max = config.producer_memory_bytes / PRODUCER_CHARGE_BYTES * plan.shard_cpus.len();
+    Ok(recover_within(&folders.data, threads, runtime::now().wall_ms, producers_max, held, report)?)
 }
 
 /// Waits until the controller no longer takes these replicas for complete. The broker is still fenced meanwhile.

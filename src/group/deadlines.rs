@@ -45,6 +45,11 @@ impl<K: Ord + Clone> Deadlines<K> {
         self.entries.contains_key(key)
     }
 
+    /// The keys that are due by `until_ms`, each with its time.
+    pub fn due_by(&self, until_ms: u64) -> impl Iterator<Item = (&K, u64)> {
+        self.entries.iter().map(|(key, entry)| (key, entry.due_ms)).filter(move |(_, due_ms)| *due_ms <= until_ms)
+    }
+
     pub fn next(&self) -> Option<u64> {
         self.queue.first().map(|(queued_ms, _)| *queued_ms)
     }

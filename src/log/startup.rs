@@ -71,6 +71,20 @@ pub fn recover_all(
     held: impl Fn(&str, PartitionId) -> Option<Held> + Sync,
     report: impl FnOnce(Losses) -> Result<(), RecoveryError>,
 ) -> Result<BTreeMap<PartitionId, Recovered>, RecoveryError> {
+    recover_within(folders, threads, now_wall_ms, usize::MAX, held, report)
+}
+
+/// As [`recover_all`]. Once it has found `producers_max` producers, each further log keeps only its share of that many.
+///
+/// A replay brings back those that were forgotten for lack of memory, and must not keep the node from starting.
+pub fn recover_within(
+    folders: &[Arc<Folder>],
+    threads: usize,
+    now_wall_ms: i64,
+    producers_max: usize,
+    held: impl Fn(&str, PartitionId) -> Option<Held> + Sync,
+    report: impl FnOnce(Losses) -> Result<(), RecoveryError>,
+) -> Result<BTreeMap<PartitionId, Recovered>, RecoveryError> {
     let at = |folder: &Folder, source| RecoveryError::Io { path: folder.path.clone(), source };
     let opened = folders.iter().map(|folder| Opened::new(folder).map_err(|error| at(folder, error)));
     let opened = opened.collect::<Result<Vec<_>, _>>()?;
@@ -78,14 +92,21 @@ pub fn recover_all(
     let mut jobs: Vec<_> = opened.iter().flat_map(|o| o.entries.iter().enumerate().map(move |e| (o, e))).collect();
     // Taking from the folders in turn keeps every disk busy.
     jobs.sort_by_key(|(_, (turn, _))| *turn);
-    let next_job = AtomicUsize::new(0);
+    let (next_job, producers_found) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let bound = |mut log: Recovered| {
+        if producers_found.fetch_add(log.producers.count(), Ordering::Relaxed) > producers_max {
+            log.producers.keep_at_most(producers_max.div_ceil(jobs.len()));
+        }
+        log
+    };
     let work = || -> Result<Vec<Recovered>, RecoveryError> {
         let (mut done, mut buffer) = (Vec::new(), Vec::new());
         while let Some((opened, (_, name))) = jobs.get(next_job.fetch_add(1, Ordering::Relaxed)) {
-            done.extend(opened.recover_entry(name, now_wall_ms, &held, &mut buffer).map_err(|source| {
+            let recovered = opened.recover_entry(name, now_wall_ms, &held, &mut buffer).map_err(|source| {
                 next_job.store(jobs.len(), Ordering::Relaxed);
                 RecoveryError::Io { path: opened.folder.path.join(name), source }
-            })?);
+            })?;
+            done.extend(recovered.map(bound));
         }
         Ok(done)
     };

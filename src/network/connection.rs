@@ -172,6 +172,7 @@ impl Connection {
                 self.mute.start(delay_ms);
             }
             self.vitals.batches.add(&pending.batches);
+            self.frames.has_produced |= pending.batches.count > 0;
             self.produces.push_back(pending);
             self.network.unanswered_produces.update(|count| count + 1);
             return Ok(());

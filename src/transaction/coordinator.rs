@@ -139,6 +139,40 @@ impl Coordinator {
         self.size_bytes
     }
 
+    /// Whether `id` is new, and would be refused when the shard has `room_bytes` left.
+    pub fn is_crowded(&self, id: &Text, room_bytes: usize) -> bool {
+        !self.transactions.contains_key(id) && room_bytes < ID_CHARGE_BYTES + id.len() + self.config.memory_bytes / 8
+    }
+
+    /// What the ids are charged that have been idle for longer than any transaction may last.
+    pub fn stale_bytes(&self, now: Now) -> usize {
+        self.stale(now).map(|(id, transaction, _)| charge_bytes(id, transaction)).sum()
+    }
+
+    /// Expires some of the stale ids early, and says how many. An epoch counts an id's uses, so the lowest go first.
+    pub fn expire_stale(&mut self, step: &mut Step) -> usize {
+        let rank =
+            |(id, transaction, due_ms): (&Text, &Transaction, u64)| (transaction.producer.epoch, due_ms, id.clone());
+        let mut ranked: Vec<_> = self.stale(step.now).map(rank).collect();
+        let count = TIMERS_PER_STEP.min(ranked.len() / 2);
+        if count > 0 {
+            ranked.select_nth_unstable(count);
+        }
+        for (.., id) in &ranked[..count] {
+            self.timers.cancel(id);
+            self.store(step, id, None);
+        }
+        count
+    }
+
+    /// Goes by the timers of their expiry, which a jump of the wall clock does not move.
+    fn stale(&self, now: Now) -> impl Iterator<Item = (&Text, &Transaction, u64)> {
+        let early_ms = self.config.id_expiration_ms.saturating_sub(self.config.max_timeout_ms).max(0) as u64;
+        let due = self.timers.due_by(now.monotonic_ms + early_ms);
+        due.map(|(id, due_ms)| (id, &self.transactions[id], due_ms))
+            .filter(|(_, transaction, _)| matches!(transaction.phase, Phase::Empty | Phase::Complete(_)))
+    }
+
     #[cfg(test)]
     pub(super) fn transactions(&self) -> &BTreeMap<Text, Transaction> {
         &self.transactions

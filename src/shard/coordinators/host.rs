@@ -116,7 +116,7 @@ impl<M: Machine> Host<M> {
         else {
             return;
         };
-        let room_bytes = M::memory_bytes(&shard.node.config).saturating_sub(M::hosts(shard).size_bytes.get());
+        let room_bytes = M::hosts(shard).room_bytes(shard);
         self.account(machine, |machine| call(machine, &mut Turn { now, view: &view, room_bytes, outbox }));
         if outbox.has_records() || log.high_watermark() < log.next_offset() {
             return moved.wake_all();
@@ -292,7 +292,7 @@ impl<M: Machine> Host<M> {
         work(self.running.borrow_mut().as_mut().expect("the coordinator is running"))
     }
 
-    fn complain(&self, complaint: std::fmt::Arguments) {
+    pub(super) fn complain(&self, complaint: std::fmt::Arguments) {
         if let Some(suppressed) = M::hosts(self.partition.shard).complaints.admit(runtime::now().monotonic_ms) {
             tracing::warn!("{complaint}{suppressed}");
         }

@@ -86,6 +86,10 @@ impl<M: Machine> Hosts<M> {
         self.by_partition.borrow().get(&id).cloned()
     }
 
+    fn room_bytes(&self, shard: &Shard) -> usize {
+        M::memory_bytes(&shard.node.config).saturating_sub(self.size_bytes.get())
+    }
+
     fn log_event(&self, now: Now, event: std::fmt::Arguments<'_>) {
         if let Some(suppressed) = self.events.admit_up_to(EVENT_LINES_MAX, now.monotonic_ms) {
             tracing::info!("{event}{suppressed}");

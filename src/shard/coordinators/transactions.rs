@@ -1,5 +1,6 @@
 //! Hosts the transaction coordinator.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
@@ -9,11 +10,15 @@ use crate::config::BrokerConfig;
 use crate::group::{Malformed, excerpt, partition_for};
 use crate::protocol::ApiError;
 use crate::record::BatchHeader;
+use crate::runtime;
 use crate::shard::{Node, Owner, Partition, Shard};
 use crate::transaction::{
     Coordinator, Effects, MarkerOrder, Record, Request, Response, STATE_TOPIC, Step, TopicPartition,
 };
 use crate::types::ProducerId;
+
+/// The pause after a search for stale ids has found too few.
+const SEARCH_PAUSE_MS: u64 = 1000;
 
 pub struct Transactions {
     coordinator: Coordinator,
@@ -97,6 +102,12 @@ impl Host<Transactions> {
         if let Err(error) = self.check_ready(appends) {
             return asker.send(Err(error.into()));
         }
+        let shard = self.partition.shard;
+        if let Request::Init { id, .. } = &request
+            && self.peek(|it| it.coordinator.is_crowded(id, shard.transactions.room_bytes(shard))) == Some(true)
+        {
+            shard.expire_stale_ids();
+        }
         self.step(|transactions, turn| {
             let token = turn.outbox.admit(asker);
             transactions.run(turn, |coordinator, step| coordinator.handle(step, token, request));
@@ -116,6 +127,34 @@ impl Host<Transactions> {
 }
 
 impl Shard {
+    /// Nothing deletes a transactional id, so without this a flood would keep new ones out until it has expired.
+    ///
+    /// It acts only once stale ids fill a quarter of the memory. Fewer are more likely idle applications than a flood.
+    fn expire_stale_ids(&self) {
+        thread_local!(static NEXT_SEARCH_MS: Cell<u64> = const { Cell::new(0) });
+        let now = runtime::now();
+        if now.monotonic_ms < NEXT_SEARCH_MS.get() {
+            return;
+        }
+        let hosts = Vec::from_iter(self.transactions.by_partition.borrow().values().cloned());
+        let weigh = |host: Rc<Host<Transactions>>| {
+            host.check_ready(true).ok()?;
+            Some((host.peek(|it| it.coordinator.stale_bytes(now))?, host))
+        };
+        let weighed = Vec::from_iter(hosts.into_iter().filter_map(weigh));
+        let are_many =
+            weighed.iter().map(|(bytes, _)| bytes).sum::<usize>() >= self.node.config.transactions.memory_bytes / 4;
+        let Some((_, host)) = weighed.into_iter().max_by_key(|(bytes, _)| *bytes).filter(|_| are_many) else {
+            return NEXT_SEARCH_MS.set(now.monotonic_ms + SEARCH_PAUSE_MS);
+        };
+        let mut count = 0;
+        host.step(|it, turn| it.run(turn, |coordinator, step| count = coordinator.expire_stale(step)));
+        host.complain(format_args!(
+            "transactional ids fill ringway.transaction.memory.bytes, so {count} idle ones have expired early; have \
+             applications keep their transactional.id, or raise it"
+        ));
+    }
+
     /// Sends `request` to the coordinator of its id, which must be on this node. `T` is the content of its [`Response`].
     pub fn ask_transactions<T>(&'static self, request: Request) -> impl Future<Output = Result<T, ApiError>> + use<T>
     where

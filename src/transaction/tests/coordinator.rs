@@ -225,6 +225,23 @@ fn idle_ids_expire_and_until_then_fill_only_their_share_of_memory() {
 }
 
 #[test]
+fn only_ids_that_have_long_been_idle_expire_early_and_the_least_used_first() {
+    let mut test = TestCoordinator::new();
+    let named = |id: &'static str| Request::Init { id: id.into(), timeout_ms: 1, held: None };
+    for id in ["used twice", "used twice", "used once"] {
+        test.producer(named(id)).unwrap();
+    }
+    test.pass(test.config.max_timeout_ms as u64 - 1);
+    assert_eq!(test.coordinator.stale_bytes(test.now), 0);
+    test.producer(named("recent")).unwrap();
+    test.pass(1);
+    test.step(|coordinator, step| assert_eq!(coordinator.expire_stale(step), 1));
+    assert_eq!(Vec::from_iter(test.coordinator.transactions().keys().map(|id| id.as_str())), ["recent", "used twice"]);
+    test.pass(test.config.id_expiration_ms as u64);
+    assert_eq!(test.coordinator.size_bytes(), 0);
+}
+
+#[test]
 fn a_list_passes_every_filter() {
     let (mut test, _) = TestCoordinator::with_open_transaction();
     test.pass(50);
