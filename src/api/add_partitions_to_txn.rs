@@ -10,7 +10,8 @@ use kafka_protocol::messages::add_partitions_to_txn_response::{
 use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResponse};
 
 use super::Context;
-use super::transactions::{ask, error_code, in_rounds};
+use super::coordinators::in_rounds;
+use super::transactions::{ask, error_code};
 use crate::metadata::Image;
 use crate::security::{Operation, Resource};
 use crate::transaction::{Partitions, Producer, Protocol, Request};

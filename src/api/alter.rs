@@ -5,10 +5,11 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 use kafka_protocol::protocol::StrBytes;
 
-use super::admin::{self, NO_TIMEOUT, RESOURCE_BROKER, RESOURCE_LOGGER, RESOURCE_TOPIC, invalid_request};
+use super::admin::{self, RESOURCE_BROKER, RESOURCE_LOGGER, RESOURCE_TOPIC, invalid_request};
+use super::commands::{self, NO_TIMEOUT, once_each, submit_edits};
 use super::{Context, loggers};
 use crate::config::dynamic_caveat;
-use crate::controller::{BrokerEdit, Command, ConfigEdit, Outcome, TopicEdit};
+use crate::controller::{BrokerEdit, Command, ConfigEdit, TopicEdit};
 use crate::metadata::Overrides;
 use crate::protocol::ApiError;
 use crate::security::Operation;
@@ -28,12 +29,8 @@ pub async fn submit<'a>(
     edits: impl Iterator<Item = (Resource<'a>, Result<ConfigEdit, ApiError>)>,
     validate_only: bool,
 ) -> IndexMap<Resource<'a>, Answer> {
-    let (mut results, mut distinct) = (IndexMap::new(), IndexMap::new());
-    for (resource, edit) in edits {
-        let repeated = |edit: &mut _| *edit = Err(invalid_request("The request names this more than once."));
-        distinct.entry(resource).and_modify(repeated).or_insert(edit);
-        results.insert(resource, Ok(None));
-    }
+    let distinct = once_each(edits);
+    let mut results: IndexMap<_, _> = distinct.keys().map(|resource| (*resource, Ok(None))).collect();
     let (mut brokers, mut topics) = (Vec::new(), Vec::new());
     for (resource @ (kind, name), edit) in distinct {
         let edit =
@@ -56,7 +53,7 @@ pub async fn submit<'a>(
     let topics =
         topics.into_iter().map(|(resource, edit)| (resource, edit.and_then(|edit| topic_edit(resource, edit))));
     let command = |topics| Command::AlterTopicConfigs { topics, validate_only };
-    for (resource, result) in admin::submit_topics(context, NO_TIMEOUT, topics, command).await {
+    for (resource, result) in commands::submit_topics(context, NO_TIMEOUT, topics, command).await {
         if let (Ok(topic), false) = (&result, validate_only) {
             tracing::info!("changed the settings of topic {}", topic.name);
             admin::warn_of_unused_keys(topic);
@@ -65,8 +62,7 @@ pub async fn submit<'a>(
     }
 
     let command = |brokers| Command::AlterBrokerConfigs { brokers, validate_only };
-    let unpack = |outcome| if let Outcome::Each(results) = outcome { Some(results) } else { None };
-    for (resource, result) in admin::submit_each(context, NO_TIMEOUT, brokers, command, unpack).await {
+    for (resource, result) in submit_edits(context, brokers, command).await {
         if let Err(error) = result {
             results[&resource] = Err(error);
         }

@@ -8,9 +8,10 @@ use kafka_protocol::messages::alter_client_quotas_response as answer;
 use kafka_protocol::messages::{AlterClientQuotasRequest, AlterClientQuotasResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::admin::{self, NO_TIMEOUT, invalid_request};
+use super::admin::{self, invalid_request};
+use super::commands::submit_edits;
 use super::{Context, alter};
-use crate::controller::{Command, Outcome, QuotaEdit};
+use crate::controller::{Command, QuotaEdit};
 use crate::metadata::{Entity, QuotaKey, Who};
 use crate::protocol::ApiError;
 use crate::security::{Operation, Resource};
@@ -29,10 +30,9 @@ pub async fn handle(context: &Context, request: AlterClientQuotasRequest) -> Alt
     });
     let validate_only = request.validate_only;
     let command = |edits| Command::AlterQuotas { edits, validate_only };
-    let unpack = |outcome| if let Outcome::Each(results) = outcome { Some(results) } else { None };
 
     let mut response = AlterClientQuotasResponse::default();
-    for (asked, result) in admin::submit_each(context, NO_TIMEOUT, edits, command, unpack).await {
+    for (asked, result) in submit_edits(context, edits, command).await {
         if result.is_ok() && !validate_only {
             let parts = asked.iter().map(|(kind, name)| format!("{kind} {}", name.map_or("<default>", |name| name)));
             tracing::info!("changed the quotas of {}", parts.collect::<Vec<_>>().join(" with ").escape_debug());

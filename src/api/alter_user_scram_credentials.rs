@@ -8,10 +8,10 @@ use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserSc
 use kafka_protocol::messages::{AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
-use super::admin::{self, NO_TIMEOUT};
+use super::commands::submit_edits;
+use super::{Context, admin};
 use crate::config::ScramHash;
-use crate::controller::{Command, Outcome, ScramEdit};
+use crate::controller::{Command, ScramEdit};
 use crate::protocol::ApiError;
 use crate::security::sasl::{ScramCredential, harmless};
 use crate::security::{Operation, Resource};
@@ -62,9 +62,8 @@ pub async fn handle(context: &Context, request: AlterUserScramCredentialsRequest
         crate::runtime::yield_if_needed().await;
     }
 
-    let unpack = |outcome| if let Outcome::Each(results) = outcome { Some(results) } else { None };
     let mut response = AlterUserScramCredentialsResponse::default();
-    for (name, result) in admin::submit_each(context, NO_TIMEOUT, edits, Command::AlterScram, unpack).await {
+    for (name, result) in submit_edits(context, edits, Command::AlterScram).await {
         if result.is_ok() {
             tracing::info!(
                 "{} changed the SCRAM credentials of {}",

@@ -8,14 +8,14 @@ use kafka_protocol::ResponseError;
 use super::{Context, rights};
 use crate::config::GroupConfig;
 use crate::controller::NewTopic;
-use crate::group::{Caller, Commit, OFFSETS_TOPIC, Request, Response, Rights, partition_for};
+use crate::group::{Caller, Commit, OFFSETS_TOPIC, Request, Response, Rights};
 use crate::protocol::ApiError;
 use crate::runtime;
 use crate::shard::Owner;
 use crate::transaction::Claim;
 
-/// How many of one request's groups are asked about at once.
-const ASKED_AT_ONCE_MAX: usize = 256;
+/// How many of one request's groups or transactions are dealt with at once.
+const ROUND_MAX: usize = 256;
 
 /// The offsets topic, as it is created on first use.
 pub fn offsets_topic(config: &GroupConfig) -> NewTopic {
@@ -48,10 +48,7 @@ pub async fn commit_in_transaction(context: &Context, claim: Claim, commit: Comm
 }
 
 fn owner_of(context: &Context, group: &str) -> Result<Owner, ResponseError> {
-    let view = context.shard.view();
-    let offsets = view.by_name(OFFSETS_TOPIC);
-    let owner = offsets.and_then(|placed| placed.owner(partition_for(group, placed.topic.partitions.len() as i32)));
-    owner.map_err(|_| ResponseError::NotCoordinator)
+    context.shard.view().coordinator(OFFSETS_TOPIC, group)
 }
 
 fn caller(context: &Context) -> Caller {
@@ -84,16 +81,24 @@ where
     L: Clone + Eq + Hash,
     T: TryFrom<Response, Error = ()>,
 {
-    let (mut seen, mut answers) = (HashSet::new(), Vec::new());
-    let mut asks =
-        requests.filter(|(label, _)| seen.insert(label.clone())).map(|(label, one)| (label, ask(context, one)));
+    let mut seen = HashSet::new();
+    let start = |(label, request)| {
+        let answer = ask(context, request);
+        async { (label, answer.await) }
+    };
+    in_rounds(requests.filter(|(label, _)| seen.insert(label.clone())).map(start)).await
+}
+
+/// Awaits work that starts when `started` gives it, a bounded part at a time.
+pub async fn in_rounds<F: Future>(mut started: impl Iterator<Item = F>) -> Vec<F::Output> {
+    let mut results = Vec::new();
     loop {
-        let under_way: Vec<_> = asks.by_ref().take(ASKED_AT_ONCE_MAX).collect();
+        let under_way: Vec<_> = started.by_ref().take(ROUND_MAX).collect();
         if under_way.is_empty() {
-            return answers;
+            return results;
         }
-        for (label, answer) in under_way {
-            answers.push((label, answer.await));
+        for work in under_way {
+            results.push(work.await);
         }
         runtime::yield_if_needed().await;
     }

@@ -7,10 +7,10 @@ use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::{CreateAclsRequest, CreateAclsResponse};
 
-use super::Context;
 use super::acls::{self, ANY, LITERAL, MATCH, PREFIXED};
-use super::admin::{self, NO_TIMEOUT};
-use crate::controller::{Command, Outcome};
+use super::commands::submit_edits;
+use super::{Context, admin};
+use crate::controller::Command;
 use crate::protocol::ApiError;
 use crate::security::{Acl, Operation};
 
@@ -20,8 +20,7 @@ pub async fn handle(context: &Context, request: CreateAclsRequest) -> CreateAcls
     let admitted =
         acls::admit(context, Operation::Alter).and_then(|()| request.creations.iter().try_for_each(check_definite));
     let wanted = request.creations.iter().map(|creation| admitted.clone().and_then(|()| acl(creation))).enumerate();
-    let unpack = |outcome| if let Outcome::Each(results) = outcome { Some(results) } else { None };
-    let results = admin::submit_each(context, NO_TIMEOUT, wanted, Command::CreateAcls, unpack).await;
+    let results = submit_edits(context, wanted, Command::CreateAcls).await;
     acls::log_change(context, "created", results.iter().filter(|(_, result)| result.is_ok()).count());
     let describe = |(_, result): (usize, Result<(), ApiError>)| {
         let (error_code, error_message) = admin::error_fields(&result);

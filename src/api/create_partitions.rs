@@ -6,7 +6,7 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
-use super::{Context, admin};
+use super::{Context, admin, commands};
 use crate::controller::{Command, Growth, REQUEST_PARTITIONS_MAX};
 use crate::protocol::ApiError;
 use crate::security::{Operation, Resource};
@@ -24,7 +24,7 @@ pub async fn handle(context: &Context, request: CreatePartitionsRequest) -> Crea
     let command = |topics| Command::CreatePartitions { topics, validate_only };
 
     let mut response = CreatePartitionsResponse::default();
-    for (name, result) in admin::submit_topics(context, request.timeout_ms, topics, command).await {
+    for (name, result) in commands::submit_topics(context, request.timeout_ms, topics, command).await {
         let (error_code, error_message) = admin::error_fields(&result);
         let answer = CreatePartitionsTopicResult::default().with_name(name.clone());
         response.results.push(answer.with_error_code(error_code).with_error_message(error_message));

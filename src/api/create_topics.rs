@@ -8,7 +8,7 @@ use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, Cr
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Context, admin};
+use super::{Context, admin, commands};
 use crate::config::ConfigEntry;
 use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX, TopicSummary};
 use crate::protocol::ApiError;
@@ -26,7 +26,7 @@ pub async fn handle(context: &Context, request: CreateTopicsRequest) -> CreateTo
         charge(context, topic).map(|()| new_topic(topic))
     };
     let topics = request.topics.iter().map(|topic| (&topic.name, check(topic)));
-    let results = admin::submit_topics(context, request.timeout_ms, topics, |topics| Command::CreateTopics {
+    let results = commands::submit_topics(context, request.timeout_ms, topics, |topics| Command::CreateTopics {
         topics,
         validate_only,
     })

@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use kafka_protocol::messages::delete_acls_response::{DeleteAclsFilterResult, DeleteAclsMatchingAcl};
 use kafka_protocol::messages::{DeleteAclsRequest, DeleteAclsResponse};
 
-use super::admin::{self, NO_TIMEOUT, text};
+use super::admin::{self, text};
+use super::commands::{self, NO_TIMEOUT};
 use super::{Context, acls};
 use crate::controller::{Command, Outcome};
 use crate::runtime;
@@ -18,7 +19,7 @@ pub async fn handle(context: &Context, request: DeleteAclsRequest) -> DeleteAcls
     let filters = request.filters.iter().map(|asked| admitted.clone().and_then(|()| acls::filter(asked))).enumerate();
     let unpack = |outcome| if let Outcome::Acls(results) = outcome { Some(results) } else { None };
     let mut response = DeleteAclsResponse::default();
-    for (_, result) in admin::submit_each(context, NO_TIMEOUT, filters, Command::DeleteAcls, unpack).await {
+    for (_, result) in commands::submit_each(context, NO_TIMEOUT, filters, Command::DeleteAcls, unpack).await {
         let (error_code, error_message) = admin::error_fields(&result);
         let answer = DeleteAclsFilterResult::default().with_error_code(error_code).with_error_message(error_message);
         response.filter_results.push(answer.with_matching_acls(result.iter().flatten().map(describe).collect()));

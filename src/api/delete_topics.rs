@@ -7,7 +7,7 @@ use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, TopicName};
 use uuid::Uuid;
 
-use super::{Context, admin};
+use super::{Context, admin, commands};
 use crate::controller::{Command, TopicRef};
 use crate::protocol::ApiError;
 use crate::security::{Operation, Resource};
@@ -33,7 +33,9 @@ pub async fn handle(context: &Context, request: DeleteTopicsRequest) -> DeleteTo
     });
 
     let mut response = DeleteTopicsResponse::default();
-    for ((name, id), result) in admin::submit_topics(context, request.timeout_ms, topics, Command::DeleteTopics).await {
+    for ((name, id), result) in
+        commands::submit_topics(context, request.timeout_ms, topics, Command::DeleteTopics).await
+    {
         let (error_code, error_message) = admin::error_fields(&result);
         let (name, id) = result.map_or((name.or_else(|| visible_name(context, id)), id), |topic| {
             tracing::info!("deleted topic {}", topic.name);

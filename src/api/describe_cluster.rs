@@ -7,7 +7,8 @@ use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
 use super::Context;
-use super::admin::{controller_id, operations_if, text};
+use super::admin::{operations_if, text};
+use super::reach::controller_id;
 use crate::metadata::Broker;
 use crate::security::Resource;
 

@@ -10,7 +10,8 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 use kafka_protocol::messages::{DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse, TopicName};
 
 use super::Context;
-use super::admin::{self, Reach, broker_ids, text};
+use super::admin::{self, broker_ids, text};
+use super::reach::Reach;
 use crate::metadata::{Image, Partition, is_internal_topic};
 use crate::security::{Operation, Resource};
 

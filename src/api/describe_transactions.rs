@@ -7,7 +7,8 @@ use kafka_protocol::messages::describe_transactions_response::TransactionState;
 use kafka_protocol::messages::{DescribeTransactionsRequest, DescribeTransactionsResponse, TransactionalId};
 
 use super::Context;
-use super::transactions::{ask, in_rounds};
+use super::coordinators::in_rounds;
+use super::transactions::ask;
 use crate::protocol::ApiError;
 use crate::security::{Operation, Resource};
 use crate::transaction::Request;

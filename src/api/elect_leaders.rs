@@ -6,7 +6,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicName};
 
-use super::{Context, admin};
+use super::{Context, admin, commands};
 use crate::controller::{ByTopic, Command};
 use crate::protocol::ApiError;
 use crate::security::{Operation, Resource};
@@ -23,7 +23,7 @@ pub async fn handle(context: &Context, request: ElectLeadersRequest) -> ElectLea
             .map(|it| (it.topic.to_string(), it.partitions.iter().map(|index| (*index, ())).collect()))
             .collect()
     });
-    let asked = admin::indexes_of(partitions.as_ref().unwrap_or(&Vec::new()));
+    let asked = commands::indexes_of(partitions.as_ref().unwrap_or(&Vec::new()));
     let outcome = match (context.authorize(Operation::Alter, Resource::Cluster), request.election_type) {
         (Err(denied), _) => Err(denied.into()),
         (_, kind @ (PREFERRED | UNCLEAN)) => {
@@ -44,7 +44,7 @@ pub async fn handle(context: &Context, request: ElectLeadersRequest) -> ElectLea
             .with_error_code(error_code)
             .with_error_message(error_message)
     };
-    let topics = admin::results_by_topic(outcome, asked).into_iter().map(|(name, results)| {
+    let topics = commands::results_by_topic(outcome, asked).into_iter().map(|(name, results)| {
         let results = results.into_iter().map(describe).collect();
         ReplicaElectionResult::default().with_topic(TopicName(name.into())).with_partition_result(results)
     });

@@ -13,8 +13,9 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 use uuid::Uuid;
 
-use super::admin::{self, Reach, broker_ids, operations_if, text};
-use super::{Context, Named, coordinators};
+use super::admin::{self, broker_ids, operations_if, text};
+use super::reach::{self, Reach};
+use super::{Context, Named, commands, coordinators};
 use crate::controller::{Command, NewTopic, REQUEST_PARTITIONS_MAX};
 use crate::doctor::Client;
 use crate::group::OFFSETS_TOPIC;
@@ -98,9 +99,9 @@ pub async fn handle(context: &Context, request: MetadataRequest) -> MetadataResp
     }
 
     MetadataResponse::default()
-        .with_brokers(admin::live_brokers(&image, &context.listener.name).map(describe_broker).collect())
+        .with_brokers(reach::live_brokers(&image, &context.listener.name).map(describe_broker).collect())
         .with_cluster_id(Some(text(image.cluster_id())))
-        .with_controller_id(admin::controller_id(context, &image))
+        .with_controller_id(reach::controller_id(context, &image))
         .with_topics(topics)
         .with_cluster_authorized_operations(operations_if(
             context,
@@ -159,7 +160,7 @@ pub(super) async fn create_missing<'a>(context: &Context, names: impl IntoIterat
     let topics = missing.filter_map(|name| Some((name, Ok(shape(name)?)))).take(topics_max.max(1));
 
     let command = |topics| Command::CreateTopics { topics, validate_only: false };
-    for (name, result) in admin::submit_topics(context, CREATION_WAIT_MS, topics, command).await {
+    for (name, result) in commands::submit_topics(context, CREATION_WAIT_MS, topics, command).await {
         match result {
             Ok(topic) => admin::log_created(&topic),
             Err(error) if error.kind == ResponseError::TopicAlreadyExists => {}

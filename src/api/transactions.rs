@@ -6,11 +6,7 @@ use super::{Context, rights};
 use crate::config::TransactionConfig;
 use crate::controller::NewTopic;
 use crate::protocol::ApiError;
-use crate::runtime;
 use crate::transaction::{Request, Response, STATE_TOPIC};
-
-/// How many of one request's transactions are dealt with at once.
-const ROUND_MAX: usize = 256;
 
 /// The state topic, as it is created on first use.
 pub fn state_topic(config: &TransactionConfig) -> NewTopic {
@@ -39,21 +35,6 @@ where
 {
     let asked = rights::check_transaction(context, &request).map(|()| context.shard.ask_transactions(request));
     async { asked?.await }
-}
-
-/// Awaits work that starts when `started` gives it, a bounded part at a time.
-pub async fn in_rounds<F: Future>(mut started: impl Iterator<Item = F>) -> Vec<F::Output> {
-    let mut results = Vec::new();
-    loop {
-        let under_way: Vec<_> = started.by_ref().take(ROUND_MAX).collect();
-        if under_way.is_empty() {
-            return results;
-        }
-        for work in under_way {
-            results.push(work.await);
-        }
-        runtime::yield_if_needed().await;
-    }
 }
 
 /// The value of an `error_code` field, for a client that may not know PRODUCER_FENCED.

@@ -8,9 +8,9 @@ use kafka_protocol::messages::txn_offset_commit_response::{
 };
 use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
 
-use super::offset_commit::{is_for_coordinator, is_longer, with_partition};
+use super::commits::{Accepted, is_for_coordinator};
 use super::{Context, Named, coordinators};
-use crate::group::{Commit, NewOffset};
+use crate::group::Commit;
 use crate::security::{Operation, Resource};
 use crate::transaction::{Claim, Producer, Protocol};
 
@@ -20,26 +20,17 @@ const ABORTABLE_SINCE: i16 = 4;
 const ADDS_PARTITION_SINCE: i16 = 5;
 
 pub async fn handle(context: &Context, request: TxnOffsetCommitRequest) -> TxnOffsetCommitResponse {
-    let (view, metadata_max_bytes) = (context.shard.view(), context.config().groups.offset_metadata_max_bytes);
+    let view = context.shard.view();
     let authorized = context
         .authorize(Operation::Write, Resource::TransactionalId(&request.transactional_id))
         .and_then(|()| context.authorize(Operation::Read, Resource::Group(&request.group_id)));
-    let (mut offsets, mut topics) = (Vec::new(), Vec::with_capacity(request.topics.len()));
+    let (mut accepted, mut topics) = (Accepted::new(context), Vec::with_capacity(request.topics.len()));
     for asked in request.topics {
         let topic =
             authorized.and_then(|()| context.access().topic(&view, Operation::Read, Named::ByName(&asked.name)));
         let partitions = asked.partitions.into_iter().map(|one| {
-            let (partition, metadata) = (one.partition_index, one.committed_metadata.unwrap_or_default());
-            let code = match topic.and_then(|placed| with_partition(placed, partition)) {
-                Err(error) => error.code(),
-                Ok(_) if is_longer(&metadata, metadata_max_bytes) => ResponseError::OffsetMetadataTooLarge.code(),
-                Ok(topic) => {
-                    let (offset, leader_epoch) = (one.committed_offset, one.committed_leader_epoch);
-                    let (topic, topic_id) = (asked.name.0.clone(), topic.id);
-                    offsets.push(NewOffset { topic, topic_id, partition, offset, leader_epoch, metadata });
-                    0
-                }
-            };
+            let (partition, position) = (one.partition_index, (one.committed_offset, one.committed_leader_epoch));
+            let code = accepted.offer(topic, (&asked.name.0, partition), position, one.committed_metadata);
             TxnOffsetCommitResponsePartition::default().with_partition_index(partition).with_error_code(code)
         });
         topics
@@ -59,7 +50,7 @@ pub async fn handle(context: &Context, request: TxnOffsetCommitRequest) -> TxnOf
         generation: request.generation_id,
         retention_ms: None,
         transaction: Some((producer.id, producer.epoch)),
-        offsets,
+        offsets: accepted.offsets,
     };
     let claim = Claim { id: request.transactional_id.0, producer, protocol };
     let outcome = match commit.group.is_empty() {

@@ -8,6 +8,7 @@ use rustc_hash::FxBuildHasher;
 use uuid::Uuid;
 
 use crate::config::BrokerConfig;
+use crate::group::partition_for;
 use crate::metadata::{Delta, Image, TOPIC_NAME_MAX_BYTES, Topic};
 use crate::runtime::lanes::ShardId;
 use crate::types::{PartitionId, TopicId};
@@ -56,6 +57,12 @@ impl View {
         // Handlers ask once for each partition, and a client's name may have 32 KiB to hash.
         let topic = (name.len() <= TOPIC_NAME_MAX_BYTES).then(|| self.image.topic(name)).flatten();
         topic.and_then(|topic| self.topics.get(&topic.id)).ok_or(ResponseError::UnknownTopicOrPartition)
+    }
+
+    /// The way to the partition of an internal topic that holds a group or a transactional id.
+    pub fn coordinator(&self, topic: &str, key: &str) -> Result<Owner, ResponseError> {
+        let owner = |placed: &Placed| placed.owner(partition_for(key, placed.topic.partitions.len() as i32));
+        self.by_name(topic).and_then(owner).map_err(|_| ResponseError::NotCoordinator)
     }
 }
 
