@@ -168,7 +168,7 @@ pub(super) fn remove_segment(directory: &Directory, base_offset: Offset) -> io::
 
 /// Durably, since a power cut that brought it back and not the next one would leave a gap in the log.
 pub(super) fn remove_oldest_segment(directory: &Directory, base_offset: Offset) -> io::Result<()> {
-    // After a kill, the removal before this one may still be unsynced.
+    // The name of the segment that follows may be unsynced, and after a kill, so may the removal before this one.
     directory.sync()?;
     remove_segment(directory, base_offset)?;
     directory.sync()

@@ -170,7 +170,7 @@ impl Recovery<'_> {
     fn restart_at(&mut self, offset: Offset) -> io::Result<()> {
         self.directory.open_file(&FileKind::Log.name(offset), OFlags::WRONLY | OFlags::CREATE)?;
         for base_offset in std::mem::replace(&mut self.listing.segments, vec![offset]) {
-            remove_segment(&self.directory, base_offset)?;
+            remove_oldest_segment(&self.directory, base_offset)?;
         }
         if offset > Offset(0) { self.dir.sync_names(&self.directory) } else { Ok(()) }
     }
