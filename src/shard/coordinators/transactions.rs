@@ -7,7 +7,7 @@ use kafka_protocol::ResponseError;
 
 use super::{Asker, Host, Hosts, Machine, Turn};
 use crate::config::BrokerConfig;
-use crate::group::{Malformed, excerpt, partition_for};
+use crate::group::{Malformed, excerpt};
 use crate::protocol::ApiError;
 use crate::record::BatchHeader;
 use crate::runtime;
@@ -161,12 +161,9 @@ impl Shard {
         T: TryFrom<Response, Error = ()>,
     {
         let (view, id) = (self.view(), request.id().expect("only a list is for no one id"));
-        let refusal = if id.is_empty() { ResponseError::InvalidRequest } else { ResponseError::NotCoordinator };
-        let states = view.by_name(STATE_TOPIC).ok().filter(|_| !id.is_empty());
-        let owner =
-            states.and_then(|placed| placed.owner(partition_for(id, placed.topic.partitions.len() as i32)).ok());
+        let owner = if id.is_empty() { Err(ResponseError::InvalidRequest) } else { view.coordinator(STATE_TOPIC, id) };
         let asked = owner.map(|owner| self.ask_transactions_at(owner, request));
-        async move { asked.ok_or(refusal)?.await }
+        async move { asked?.await }
     }
 
     /// Sends `request` to the coordinator of one partition. It is handled even if the reply is never awaited.
