@@ -80,9 +80,9 @@ def audit_writes(trio, topic, writers, reader):
     return findings
 
 
-def assert_survives(trio, disturb):
+def assert_survives(trio, disturb, configs=SMALL_SEGMENTS):
     """Gives the number of records that were acknowledged."""
-    topic = create_topic(trio)
+    topic = create_topic(trio, configs)
     # The second gives up on a frozen node, and so repeats batches that may have been stored.
     impatient = {"socket.timeout.ms": 1000, "request.timeout.ms": 500, "compression.type": "lz4"}
     writers = [Writer(trio, topic, "patient"), Writer(trio, topic, "impatient", impatient)]
@@ -122,9 +122,10 @@ def has_ended(trio, transactional_id):
     return found and found.transaction_state in ("Empty", "CompleteCommit", "CompleteAbort")
 
 
-def assert_transactions_survive(trio, disturb, echo_patience_s=0.1):
+def assert_transactions_survive(trio, disturb, echo_patience_s=0.1, configs=SMALL_SEGMENTS):
     """Gives the number of transactions that were committed."""
-    source, sink, echo = create_topic(trio), create_topic(trio), Echo(trio, echo_patience_s)
+    source, sink = create_topic(trio, configs), create_topic(trio, configs)
+    echo = Echo(trio, echo_patience_s)
     copiers = [
         LibraryCopier(trio, source, sink, "library"),
         WireCopier(trio, source, sink, "older", 1, echo),
@@ -159,3 +160,16 @@ def assert_transactions_survive(trio, disturb, echo_patience_s=0.1):
 
 def is_stable(trio, topic):
     return end_offsets(trio, topic, isolation_level=READ_COMMITTED) == end_offsets(trio, topic)
+
+
+def assert_all_survive(trio, disturb):
+    """Both sets of clients at once. Gives the numbers of records and of transactions.
+
+    Segments roll only by time: at 64 KiB, the syncs of so many would saturate a small disk.
+    """
+    transactions = []
+
+    def transact(_):
+        transactions.append(assert_transactions_survive(trio, disturb, configs={}))
+
+    return assert_survives(trio, transact, configs={}), *transactions

@@ -11,7 +11,7 @@ from faults import SECONDS, SETTINGS, batches_on_disk
 from hosts import PORT, Hosts
 from outages import Outages, both_ways, ips
 from records import build_batch
-from survival import assert_survives, assert_transactions_survive, three_nodes
+from survival import assert_all_survive, three_nodes
 from three_nodes import NOT_LEADER_OR_FOLLOWER, REQUEST_TIMED_OUT, values
 
 pytestmark = pytest.mark.timeout(300 + 5 * SECONDS)
@@ -25,9 +25,8 @@ def outages():
 
 
 def test_nothing_acknowledged_is_lost_doubled_or_reordered(outages):
-    """The transactions' clients and the others meet the same faults, to save time."""
-    trio, seconds = outages.trio, max(SECONDS, 3 * len(outages.faults()))
-    assert_survives(trio, lambda _: assert_transactions_survive(trio, lambda: outages.run(seconds)))
+    seconds = max(SECONDS, 3 * len(outages.faults()))
+    assert_all_survive(outages.trio, lambda: outages.run(seconds))
 
 
 def test_a_leader_that_is_cut_off_acknowledges_nothing_and_loses_its_tail(outages):
