@@ -19,6 +19,8 @@ use crate::types::{DirectoryId, NodeId};
 
 /// What an entry takes beside its payload, so that empty ones too lead to a snapshot.
 const ENTRY_OVERHEAD_BYTES: u64 = 32;
+/// Beyond any term or index that a peer may send, and still far from overflow.
+const STORED_NUMBER_MAX: u64 = 1 << 62;
 
 /// Whose log this is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -174,16 +176,19 @@ impl Store {
         let mut records = Vec::new();
         if let Some(Snapshot { index, term, membership, records: bytes }) = snapshot {
             records = Record::decode_all(&bytes)?;
+            if !membership.is_sound() || [index, term].iter().any(|it| !(1..STORED_NUMBER_MAX).contains(it)) {
+                return Err(QuorumError::Disordered);
+            }
             store.restart(Applied { index, term, membership, image: Arc::default() });
         }
         for frame in frames {
             match frame {
-                Stored::Entry { index, term, payload }
-                    if (store.state.commit + 1..=store.last() + 1).contains(&index) =>
-                {
+                Stored::Entry { index, term, payload } if store.may_hold(index, term) => {
                     store.append(&[payload.into_entry(index, term)]);
                 }
-                Stored::State { term, vote, commit } if commit <= store.last() => {
+                Stored::State { term, vote, commit }
+                    if commit <= store.last() && (store.state.term..STORED_NUMBER_MAX).contains(&term) =>
+                {
                     store.state =
                         HardState { term, vote, commit: commit.max(store.base_index), ..HardState::default() };
                 }
@@ -198,6 +203,12 @@ impl Store {
         let committed = &store.entries[..(store.state.commit - store.base_index) as usize];
         store.applied.advance(records, committed, config)?;
         Ok(Some(store))
+    }
+
+    /// Whether an entry can be stored next. Terms never fall, and each is recorded before its first entry.
+    fn may_hold(&self, index: u64, term: u64) -> bool {
+        (self.state.commit + 1..=self.last() + 1).contains(&index)
+            && raft::Storage::term(self, index - 1).is_ok_and(|before| (before..=self.state.term).contains(&term))
     }
 
     /// Drops every entry, and goes on from `applied`.
@@ -298,5 +309,40 @@ impl raft::Storage for Store {
     /// The newest state, not the base: a member takes only a snapshot that lists it.
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<raft::prelude::Snapshot> {
         Ok(self.applied.to_snapshot().to_raft())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::quorum::Member;
+
+    fn base(index: u64, term: u64, is_voter: bool) -> Stored {
+        let (node, directory) = (NodeId(1), DirectoryId::random());
+        let members = vec![Member { node, directory, address: None, is_voter }];
+        let membership = Membership { founding: Some(directory), seats: [node].into(), members };
+        let snapshot = Some(Snapshot { index, term, membership, records: Bytes::new() });
+        Stored::Base { owner: Owner { node, folder: directory, directory }, snapshot }
+    }
+
+    #[test]
+    fn frames_that_raft_cannot_have_written_are_refused_whatever_their_checksums() {
+        let config = BrokerConfig::from_pairs(&[]).unwrap();
+        let state = |term| Stored::State { term, vote: 0, commit: 0 };
+        let entry = |index, term| Stored::Entry { index, term, payload: Payload::Records(Bytes::new()) };
+        assert!(Store::load(vec![base(1, 2, true), state(4), entry(2, 4), entry(2, 3), entry(3, 3)], &config).is_ok());
+        for frames in [
+            vec![base(1, 2, true), entry(2, 1)],
+            vec![base(1, 2, true), entry(2, 3)],
+            vec![base(1, 2, true), state(4), entry(2, 4), entry(3, 3)],
+            vec![base(1, 2, true), state(1)],
+            vec![base(1, 2, true), state(u64::MAX)],
+            vec![base(1, 2, false)],
+            vec![base(0, 2, true)],
+            vec![base(u64::MAX, 2, true)],
+            vec![base(1, u64::MAX, true)],
+        ] {
+            assert!(matches!(Store::load(frames.clone(), &config), Err(QuorumError::Disordered)), "{frames:?}");
+        }
     }
 }
