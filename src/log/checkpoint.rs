@@ -48,7 +48,14 @@ pub fn load(folder: &Folder) -> io::Result<Checkpoint> {
 
 /// Gives `None` if it is damaged.
 pub(super) fn read(directory: &Directory) -> io::Result<Option<Checkpoint>> {
-    directory.read(names::CHECKPOINT)?.map_or(Ok(Some(Checkpoint::new())), |bytes| CHECKPOINT.decode(&bytes))
+    directory.read(names::CHECKPOINT)?.map_or(Ok(Some(Checkpoint::new())), |bytes| decode(&bytes))
+}
+
+fn decode(bytes: &[u8]) -> io::Result<Option<Checkpoint>> {
+    let is_possible = |entry: &CheckpointEntry| {
+        [entry.recovery_point, entry.start_offset, entry.high_watermark].iter().all(|it| names::OFFSETS.contains(it))
+    };
+    Ok(CHECKPOINT.decode::<Checkpoint>(bytes)?.filter(|checkpoint| checkpoint.values().all(is_possible)))
 }
 
 /// Records that everything in the folder is synced and checkpointed. Nothing may be written afterwards.
@@ -72,4 +79,25 @@ pub fn take_clean_marker(folder: &Folder) -> io::Result<bool> {
     folder.directory.remove(names::CLEAN_STOP)?;
     folder.directory.sync()?;
     Ok(is_sound)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::TopicId;
+
+    #[test]
+    fn a_checkpoint_with_an_impossible_offset_is_damaged_whatever_its_checksum() {
+        let is_read = |[recovery_point, start_offset, high_watermark]: [Offset; 3]| {
+            let id = PartitionId { topic: TopicId::random(), index: 0 };
+            let checkpoint = Checkpoint::from([(id, CheckpointEntry { recovery_point, start_offset, high_watermark })]);
+            decode(&CHECKPOINT.encode(&checkpoint)).unwrap().is_some()
+        };
+        assert!(is_read([Offset(0); 3]) && is_read([names::OFFSETS.end + -1; 3]));
+        for impossible in [Offset(-1), Offset(i64::MAX)] {
+            for field in 0..3 {
+                assert!(!is_read(std::array::from_fn(|place| if place == field { impossible } else { Offset(0) })));
+            }
+        }
+    }
 }

@@ -17,6 +17,9 @@ pub(super) const DELETED_SUFFIX: &str = "-delete";
 pub(super) const STRAY_SUFFIX: &str = "-stray";
 pub(super) const FUTURE_SUFFIX: &str = "-future";
 
+/// The offsets that a name, a checkpoint or a leader may give: far beyond any real one, and far from overflow.
+pub(super) const OFFSETS: Range<Offset> = Offset(0)..Offset(1 << 62);
+
 const TOPIC_ID_PREFIX: &str = "topic-id.";
 const OFFSET_DIGITS: usize = 20;
 /// How much of a topic's name a retired folder keeps. With the index, an id and a suffix it fits in 255 bytes.
@@ -67,8 +70,12 @@ impl FileKind {
         let mut kinds =
             [Self::Log, Self::Snapshot, Self::Draft, Self::Cleaned, Self::Aborts].into_iter().chain(Self::DERIVED);
         let kind = kinds.find(|kind| kind.extension() == extension)?;
-        Some((kind, Offset(digits.parse().ok()?)))
+        Some((kind, parse_offset(digits)?))
     }
+}
+
+fn parse_offset(digits: &str) -> Option<Offset> {
+    digits.parse().ok().map(Offset).filter(|offset| OFFSETS.contains(offset))
 }
 
 /// A compacted segment that is to replace all those that start within `offsets`.
@@ -78,7 +85,7 @@ pub(super) fn swap_file(offsets: &Range<Offset>) -> String {
 
 pub(super) fn parse_swap_file(name: &str) -> Option<Range<Offset>> {
     let (start, end) = name.strip_suffix(".swap")?.split_once('-')?;
-    let offsets = Offset(start.parse().ok()?)..Offset(end.parse().ok()?);
+    let offsets = parse_offset(start)?..parse_offset(end)?;
     (!offsets.is_empty() && swap_file(&offsets) == name).then_some(offsets)
 }
 
@@ -136,6 +143,16 @@ mod tests {
         assert_eq!(parse_partition_folder("a-b--7"), Some(("a-b-", 7)));
         for name in ["a", "-1", "a-01", "a-+1", "a-", METADATA_FOLDER] {
             assert_eq!(parse_partition_folder(name), None, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_name_with_an_offset_that_could_overflow_is_not_ours() {
+        let last = OFFSETS.end + -1;
+        assert_eq!(FileKind::parse(&FileKind::Log.name(last)), Some((FileKind::Log, last)));
+        for offset in [OFFSETS.end, Offset(i64::MAX)] {
+            assert_eq!(FileKind::parse(&FileKind::Log.name(offset)), None);
+            assert_eq!(parse_swap_file(&swap_file(&(Offset(0)..offset))), None);
         }
     }
 

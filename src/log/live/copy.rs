@@ -6,6 +6,7 @@ use bytes::{Buf, Bytes};
 
 use super::{Log, Queued, State};
 use crate::log::index::SegmentIndex;
+use crate::log::names::OFFSETS;
 use crate::record::{self, BatchHeader, FormatError, PREFIX_BYTES};
 use crate::runtime;
 use crate::types::{LeaderEpoch, Offset};
@@ -105,7 +106,7 @@ impl State {
     fn check_copy(&self, header: &BatchHeader) -> Result<LeaderEpoch, CopyError> {
         let base_offset = header.base_offset();
         let is_in_order = base_offset >= self.next_offset
-            && header.last_offset() < Offset(i64::MAX)
+            && OFFSETS.contains(&header.next_offset())
             && SegmentIndex::new(base_offset).can_hold(header.last_offset());
         if !is_in_order {
             return Err(CopyError::OutOfOrder(base_offset, self.next_offset));
