@@ -56,7 +56,7 @@ pub struct PendingProduce {
     pub batches: Batches,
 }
 
-/// Sends off every batch of a request. It waits for memory and for the page cache, never for a write.
+/// Sends off every batch of a request. It waits for memory, never for a write.
 pub async fn start(
     shard: &'static Shard,
     head: RequestHead,
@@ -70,7 +70,6 @@ pub async fn start(
     let in_frame = frame.as_ptr_range();
     let rewritten_bytes = |batch: &CheckedBatch| (!in_frame.contains(&batch.bytes.as_ptr())).then(|| batch.bytes.len());
     let (request, permit) = decode::<ProduceRequest>(memory, frame, version, false).await?;
-    shard.node.storage.page_cache_room().await;
     let meter = Meter::begin(Kind::PRODUCE, version, read_at_us);
 
     let ProduceRequest { acks, timeout_ms, transactional_id, topic_data, .. } = request;

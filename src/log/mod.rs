@@ -22,6 +22,7 @@ mod live;
 pub mod moving;
 pub mod names;
 pub mod partition_dir;
+pub mod pause;
 mod records;
 pub mod recovery;
 pub mod scan;

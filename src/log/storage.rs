@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use rustix::io::Errno;
 use super::folder::{Folder, Space};
 use super::gauges::{Device, Gauges, Readings};
 use super::partition_dir::PartitionDir;
+use super::pause::{Credit, Pause};
 use crate::config::IoMode;
 use crate::metrics::figures::FolderFigures;
 use crate::runtime::machine::DirtyPages;
@@ -73,7 +74,7 @@ pub struct Storage {
     /// The names of the partition folders in use. A topic's new life waits until its old one has let go.
     names_in_use: Mutex<HashSet<(Arc<str>, i32)>>,
     unmeasured_bytes: AtomicU64,
-    is_paused: AtomicBool,
+    pause: Pause,
     paused_us: AtomicU64,
     pauses: Mutex<Readings<u64>>,
     watch: OnceLock<Thread>,
@@ -147,7 +148,7 @@ impl Storage {
             searches: Pool::new("log-search", 1),
             names_in_use: Mutex::default(),
             unmeasured_bytes: AtomicU64::new(0),
-            is_paused: AtomicBool::new(false),
+            pause: Pause::default(),
             paused_us: AtomicU64::new(0),
             pauses: Mutex::default(),
             watch: OnceLock::new(),
@@ -179,9 +180,14 @@ impl Storage {
         self.disks.iter().find(|disk| Arc::ptr_eq(&disk.folder, folder)).expect("every log folder has a disk")
     }
 
+    /// Whether a connection's produce may go on without waiting for [`Self::page_cache_room`].
+    pub fn admits(&self, credit: &mut Credit, size_bytes: usize) -> bool {
+        self.pause.admits(credit, size_bytes)
+    }
+
     /// Waits while a write to the page cache would block the shard.
     pub async fn page_cache_room(&self) {
-        while self.is_paused.load(Relaxed) {
+        while self.pause.is_on() {
             runtime::sleep(PAUSE_STEP).await;
         }
     }
@@ -249,15 +255,18 @@ impl Storage {
 
     /// The kernel is already writing back at this level, which lies above its background threshold.
     fn pause_while_too_dirty(&self) {
-        let is_too_dirty = |pages: DirtyPages| pages.room_bytes() < DIRTY_MARGIN_BYTES.min(pages.throttle_bytes / 8);
-        let began = Instant::now();
-        for _ in (0..PAUSE_STEPS_MAX).take_while(|_| DirtyPages::measure().is_some_and(is_too_dirty)) {
-            self.is_paused.store(true, Relaxed);
+        let margin_bytes = |pages: &DirtyPages| DIRTY_MARGIN_BYTES.min(pages.throttle_bytes / 8);
+        let too_dirty = || DirtyPages::measure().filter(|pages| pages.room_bytes() < margin_bytes(pages));
+        let (began, Some(pages)) = (Instant::now(), too_dirty()) else { return };
+        self.pause.begin(margin_bytes(&pages) as usize / 8);
+        for _ in 0..PAUSE_STEPS_MAX {
             thread::sleep(PAUSE_STEP);
+            if too_dirty().is_none() {
+                break;
+            }
         }
-        if self.is_paused.swap(false, Relaxed) {
-            self.paused_us.fetch_add(began.elapsed().as_micros() as u64, Relaxed);
-        }
+        self.pause.end();
+        self.paused_us.fetch_add(began.elapsed().as_micros() as u64, Relaxed);
     }
 }
 

@@ -29,6 +29,7 @@ use crate::api::produce::{self, PendingProduce};
 use crate::api::{self, FetchSessions, Output, Refusal};
 use crate::config::Listener;
 use crate::log::Piece;
+use crate::log::pause::Credit;
 use crate::logging;
 use crate::metrics::{self, Kind, Meter, Phase, Unsent};
 use crate::protocol::RequestHead;
@@ -59,6 +60,7 @@ pub struct Connection {
     unsent: Unsent,
     sessions: FetchSessions,
     mute: Mute,
+    credit: Credit,
     /// Cleared when a send fails. What the client sent before it left is still stored, as `acks=0` expects.
     is_heard: bool,
 }
@@ -89,6 +91,7 @@ impl Connection {
             unsent: Unsent::default(),
             sessions: FetchSessions::default(),
             mute: Mute::default(),
+            credit: Credit::default(),
             is_heard: true,
         }
     }
@@ -132,6 +135,21 @@ impl Connection {
         Ok(())
     }
 
+    /// The produces before the one that waits are answered meanwhile.
+    async fn await_page_cache(&mut self) -> Result<(), Close> {
+        let mut room = pin!(self.shard.node.storage.page_cache_room());
+        poll_fn(|context| match room.as_mut().poll(context) {
+            Poll::Ready(()) => Poll::Ready(Ok(())),
+            Poll::Pending => self.poll_beside_a_wait(context),
+        })
+        .await
+    }
+
+    /// Sends the replies that are ready, and resolves only if that fails.
+    fn poll_beside_a_wait<T>(&mut self, context: &mut Context<'_>) -> Poll<Result<T, Close>> {
+        ready!(self.poll_replies(context)).map_or_else(|close| Poll::Ready(Err(close)), |()| Poll::Pending)
+    }
+
     async fn serve_next(&mut self) -> Result<(), Close> {
         let frame = poll_fn(|context| self.poll_frame(context)).await?;
         let head = RequestHead::parse(&frame).map_err(Refusal::from)?;
@@ -155,13 +173,14 @@ impl Connection {
         if api::is_produce(&head) {
             self.activity.is_peer.set(false);
             let principal = self.principal.clone();
+            if !self.shard.node.storage.admits(&mut self.credit, size_bytes) {
+                Box::pin(self.await_page_cache()).await?;
+            }
             let mut starting = pin!(produce::start(self.shard, head, frame, read_at_us, &principal, self.peer));
             let pending = poll_fn(|context| match metrics::during(Phase::Check, || starting.as_mut().poll(context)) {
                 Poll::Ready(started) => Poll::Ready(started.map_err(Close::from)),
                 // The memory that it waits for may be held by the produces before it, until they are answered.
-                Poll::Pending => {
-                    ready!(self.poll_replies(context)).map_or_else(|close| Poll::Ready(Err(close)), |()| Poll::Pending)
-                }
+                Poll::Pending => self.poll_beside_a_wait(context),
             });
             let mut pending = pending.await?;
             if let Some(allowance) = allowance {
