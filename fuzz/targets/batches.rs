@@ -15,18 +15,20 @@ use ringway_fuzz::{Seeds, after, fixture_files, joined, parts, quorum, repair_ba
 /// A little more than the inflater's first buffer, so that it has to grow.
 const INFLATED_MAX_BYTES: usize = 300 << 10;
 const NOW_MS: i64 = 1000;
+/// Version 3, to the topic `a`, of which it owns partition 0.
+const SUBSCRIPTION: &[u8] = b"\0\x03\0\0\0\x01\0\x01a\0\0\0\x01u\0\0\0\x01\0\x01a\0\0\0\x01\0\0\0\0\0\0\0\x05\0\x01r";
 
 static RULES: LazyLock<TopicConfig> = LazyLock::new(TopicConfig::default);
 static TOPICS: LazyLock<Image> =
     LazyLock::new(|| Image::default().apply(quorum::records(), &quorum::CONFIG).unwrap().0);
 
 target! {
-    produced: || samples().flat_map(|(_, batch)| [0, 1, 2, 3, 4, 5, 0x38].map(|flags| after(&[flags], &batch))).collect(),
+    produced: produced_seeds,
     compressed: compressed_seeds,
     stored: || fixture_files("-", ".log").into_iter().chain(samples().map(|(_, batch)| batch)).collect(),
     group_record: group_seeds,
     transaction_record: || record_seeds("__transaction_state"),
-    subscription: || vec![b"\0\x03\0\0\0\x01\0\x01a\0\0\0\x01u\0\0\0\x01\0\x01a\0\0\0\x01\0\0\0\0\0\0\0\x05\0\x01r".into()],
+    subscription: || vec![SUBSCRIPTION.into()],
     assignment: || vec![b"\0\x01\0\0\0\x01\0\x01a\0\0\0\x02\0\0\0\0\0\0\0\x01\0\0\0\x01u".into()],
     pattern: || texts(&[r"^a[\w-.]+(b|c){2,3}?$", r"\Qa.b\E\101\x41\pL\<[[:alpha:]&&[]a{"]),
 }
@@ -173,6 +175,10 @@ fn samples() -> impl Iterator<Item = (Codec, Vec<u8>)> {
         builder.push(NOW_MS + 1, Some(b"key"), None, &[]);
         (codec, builder.finish().to_vec())
     })
+}
+
+fn produced_seeds() -> Seeds {
+    samples().flat_map(|(_, batch)| [0, 1, 2, 3, 4, 5, 0x38].map(|flags| after(&[flags], &batch))).collect()
 }
 
 fn compressed_seeds() -> Seeds {

@@ -54,7 +54,7 @@ target! {
     client: || (0..4).map(|choice| after(&[choice], joined(logged_in(choice).1))).collect(),
     signed_token: || vec![joined([HEADER, CLAIMS])],
     keys: || vec![joined([key_set(), signed(HEADER, CLAIMS)])],
-    jaas: || vec![joined([MODULE, ""]), joined([&format!("KafkaServer {{\n{MODULE}\n}};"), "-Da=b '-Djava.security.auth.login.config==file:///a%20b'"])],
+    jaas: jaas_seeds,
     mapping: || vec![joined([r"RULE:^CN=(.*?),OU=(\w+).*$/$1@$2\//L, RULE:(a*)/$10/U, DEFAULT", "CN=a,OU=b,O=c"])],
     acl_host: || texts(&["10.0.0.0/8", "2001:db8::/32", "*"]),
     pem: || vec![made("leaf.pem"), made("pbes2.key")],
@@ -174,9 +174,15 @@ fn chain(input: &[u8]) {
     let _ = (trust.verify_client_cert(leaf, issuers, now), Summary::of(leaf));
 }
 
-/// The first byte says whether it is a file as it is, or a key and a certificate in DER that are to be put into PEM.
 fn store(input: &[u8]) {
-    let [kind, input @ ..] = input else { return };
+    for chain in chains_in(input) {
+        assert!(!chain.is_empty() && chain.iter().all(|it| Summary::of(it).is_some()));
+    }
+}
+
+/// Opens it as a key store and as a trust store. The first byte says whether it is a file, or DER to put into PEM.
+fn chains_in(input: &[u8]) -> Vec<Vec<CertificateDer<'static>>> {
+    let [kind, input @ ..] = input else { return Vec::new() };
     let (path, password) = (SCRATCH.join("store"), Some(Secret::new(PASSWORD)));
     let label = ["PRIVATE KEY", "EC PRIVATE KEY", "RSA PRIVATE KEY", "ENCRYPTED PRIVATE KEY"].get(usize::from(*kind));
     let store = match (label, &parts(input)[..]) {
@@ -193,10 +199,7 @@ fn store(input: &[u8]) {
     };
     let mut config = TlsConfig::default();
     config.key_password = password;
-    let chains = [identity(&config, &store).map(|key| key.cert), trusted(&config, &store)];
-    for chain in chains.into_iter().flatten() {
-        assert!(!chain.is_empty() && chain.iter().all(|it| Summary::of(it).is_some()));
-    }
+    [identity(&config, &store).map(|key| key.cert), trusted(&config, &store)].into_iter().flatten().collect()
 }
 
 fn as_pem(label: &str, bytes: &[u8]) -> String {
@@ -267,13 +270,19 @@ fn server_seeds() -> Seeds {
     (0..4).flat_map(both).collect()
 }
 
+fn jaas_seeds() -> Seeds {
+    let java_options = "-Da=b '-Djava.security.auth.login.config==file:///a%20b'";
+    vec![joined([MODULE, ""]), joined([&format!("KafkaServer {{\n{MODULE}\n}};"), java_options])]
+}
+
 fn store_seeds() -> Seeds {
     let keys = [(0, "pkcs8.key"), (1, "leaf.key"), (3, "pbes2.key"), (3, "des.key")].map(|(kind, name)| {
         let key = blocks(str::from_utf8(&made(name)).unwrap()).unwrap().remove(0).bytes;
         after(&[kind], joined([key, made("leaf.der")]))
     });
     let files = [(4, "both.pem"), (5, "store.jks"), (6, "store.jks"), (6, "store.p12"), (6, "bare.p12")];
-    keys.into_iter().chain(files.map(|(kind, name)| after(&[kind], made(name)))).collect()
+    let seeds = keys.into_iter().chain(files.map(|(kind, name)| after(&[kind], made(name))));
+    seeds.inspect(|seed| assert_eq!(chains_in(seed).len(), 2, "a seed of kind {} does not open", seed[0])).collect()
 }
 
 /// One of the files that `make-certificates` writes.

@@ -25,6 +25,7 @@ sasl.mechanism.inter.broker.protocol=PLAIN
 sasl.mechanism.controller.protocol=PLAIN
 sasl.oauthbearer.jwks.endpoint.url=file:///keys
 sasl.oauthbearer.expected.audience=kafka
+sasl.oauthbearer.expected.issuer=i
 listener.name.a.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required username="a" password="b" user_a="b";
 listener.name.controller.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required username="a" password="b" user_a="b";
 ringway.sasl.scram.initial.users=SCRAM-SHA-256=[name=a,password=b,iterations=4096]
@@ -46,7 +47,7 @@ static KEYS: LazyLock<Vec<[&str; 3]>> = LazyLock::new(|| {
 static BROKER: LazyLock<BrokerConfig> = LazyLock::new(|| BrokerConfig::from_pairs(&[]).unwrap());
 
 target! {
-    properties_file: || files(".properties").into_iter().chain([SECURED.into()]).collect(),
+    properties_file: || files(".properties").into_iter().chain([secured()]).collect(),
     toml_file: || files(".toml"),
     variables: || vec![joined(SECURED.lines().map(as_variable)), joined(["CLUSTER_ID=a", "KAFKA_A___B__C_PORT=a://b"])],
     flags: || pair_seeds("broker"),
@@ -165,6 +166,13 @@ fn units(input: &[u8]) {
     assert!(parse_time(text).ok().is_none_or(|time| !time.is_zero()));
 }
 
+fn secured() -> Vec<u8> {
+    let environment = vec![("KAFKA_SSL_KEY_PASSWORD".into(), PASSWORD.into())];
+    let sources = Sources { file: Some(("a.properties".into(), SECURED.into())), environment, ..Sources::default() };
+    sources.load().expect("the seed is valid");
+    SECURED.into()
+}
+
 fn files(suffix: &str) -> Seeds {
     let paths = ["tests/settings", "config"].into_iter().flat_map(|folder| files_under(&in_project(folder)));
     paths.filter(|path| path.to_string_lossy().ends_with(suffix)).map(|path| std::fs::read(path).unwrap()).collect()
@@ -181,5 +189,5 @@ fn pair_seeds(scope: &str) -> Seeds {
     let rows = (0u16..).zip(&*KEYS).filter(|(_, key)| key[0] == scope);
     let pairs =
         rows.flat_map(|(row, key)| edges.into_iter().chain([key[2]]).map(move |it| after(&row.to_be_bytes(), it)));
-    pairs.flat_map(|pair| [0, 4].map(|choice| after(&[choice], &pair))).collect()
+    pairs.zip([0, 0, 4].into_iter().cycle()).map(|(pair, choice)| after(&[choice], pair)).collect()
 }
