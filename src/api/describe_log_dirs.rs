@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::rc::Rc;
+use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_log_dirs_response::{
@@ -12,10 +13,14 @@ use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, 
 
 use super::Context;
 use crate::log::Progress;
+use crate::runtime;
 use crate::security::{Operation, Resource};
 use crate::shard::Partition;
 
 pub const VERSIONS: RangeInclusive<i16> = 1..=4;
+
+/// A disk that hangs must not keep this request's turn from the other listings.
+const DISK_WAIT_MAX: Duration = Duration::from_secs(20);
 
 pub async fn handle(context: &Context, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
     if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
@@ -44,7 +49,7 @@ pub async fn handle(context: &Context, request: DescribeLogDirsRequest) -> Descr
     let mut results = Vec::new();
     for disk in context.shard.node.storage.disks() {
         let result = DescribeLogDirsResult::default().with_log_dir(disk.folder.path.display().to_string().into());
-        let Some(space) = disk.space().await else {
+        let Some(space) = runtime::timeout(DISK_WAIT_MAX, disk.space()).await.flatten() else {
             results.push(result.with_error_code(ResponseError::KafkaStorageError.code()));
             continue;
         };

@@ -1,7 +1,9 @@
 """What holds for Ringway alone: its start, its stop, its limits, and Apache's faults avoided."""
 
+import os
 import resource
 import shutil
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +11,10 @@ from pathlib import Path
 import pytest
 
 from harness import Broker
+from power_cuts import open_bench
+from recording_mount import RecordingMount
 from three_nodes import borrowed
+from volatile_disk import Disk, SyncAll
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -62,3 +67,20 @@ def trio(three_nodes):
     """The module's own `three_nodes`, lent to one test."""
     with borrowed(three_nodes) as lent:
         yield lent
+
+
+@pytest.fixture(scope="module")
+def bench():
+    """Where nodes run on a mount that records, and can hold up, what they do to it."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can mount a filesystem")
+    if not (Path("/dev/fuse").exists() and Path("/dev/loop-control").exists()):
+        pytest.skip("this machine lacks FUSE or loop devices")
+    with open_bench() as opened:
+        trace, probe = [], opened.folder / "probe"
+        probe.mkdir()
+        with RecordingMount(Disk(), trace).at(probe, opened.block_device):
+            subprocess.run(["sync", "--file-system", probe], check=True)
+        if trace != [SyncAll()]:
+            pytest.skip("this kernel does not pass syncfs on to FUSE")
+        yield opened

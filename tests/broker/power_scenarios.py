@@ -80,7 +80,7 @@ def appends(recording, bench):
     recording.cut_from_here()
     for end in (recording.stop, recording.node.kill, None):
         witness.write("flushed", 5, sizes["flushed"])
-        with recording.mount.slow_segments():
+        with recording.mount.holding():
             for name in ("lazy", "aligned"):
                 witness.write(name, 7, sizes[name])
         if end:
@@ -106,7 +106,7 @@ def deletions(recording, bench):
         topic = witness.topic(name)
         eventually(lambda it=topic: witness.client.list_offset(it, EARLIEST).offset == 10)
     witness.delete_records("trimmed", 7)
-    with recording.mount.slow_segments():
+    with recording.mount.holding():
         witness.write("outrun", 7, timestamp=1000)
         witness.delete_records("outrun", 16)
     eventually(lambda: f"{12:020}.log" not in recording.names_in("a", "outrun-0"))
@@ -153,7 +153,7 @@ def transactions(recording, bench):
     recording.cut_from_here()
     for epoch, outcome in enumerate((ABORT, COMMIT, ABORT)):
         for name in ("flushed", "lazy"):
-            with recording.mount.slow_segments() if name == "lazy" else nullcontext():
+            with recording.mount.holding() if name == "lazy" else nullcontext():
                 witness.begin(name, [1, 2], epoch, None, 5000)
                 witness.end(name, [1], epoch, outcome)
                 witness.write(name)

@@ -21,12 +21,12 @@ WRITE_MAX_BYTES = 128 << 10
 # Every change goes through the kernel, so what it has cached stays true.
 VALID_S = 3600
 BIG_WRITES, SETS_SIZE, KEEP_SIZE, DETACH = 1 << 5, 1 << 3, 1, 2
-FSYNC = 20
+SETATTR, STATFS, FSYNC = 4, 17, 20
 # FORGET, INTERRUPT and BATCH_FORGET.
 UNANSWERED = {2, 36, 42}
 HANDLERS = {
-    **{1: "lookup", 3: "getattr", 4: "setattr", 9: "mkdir", 10: "unlink", 11: "rmdir"},
-    **{12: "rename", 15: "read", 16: "write", 17: "statfs", 18: "nothing", FSYNC: "fsync"},
+    **{1: "lookup", 3: "getattr", SETATTR: "setattr", 9: "mkdir", 10: "unlink", 11: "rmdir"},
+    **{12: "rename", 15: "read", 16: "write", STATFS: "statfs", 18: "nothing", FSYNC: "fsync"},
     **{26: "init", 27: "opendir", 28: "readdir", 29: "nothing", 30: "fsync", 35: "create"},
     **{38: "nothing", 43: "fallocate", 50: "syncfs"},
 }
@@ -53,7 +53,7 @@ class RecordingMount:
     def __init__(self, disk, trace):
         self.disk, self.trace = disk, trace
         self.modified_ns, self.listings, self.began_ns = {}, [], time.time_ns()
-        self.held, self.lock = None, threading.Lock()
+        self.held, self.slow, self.lock = None, None, threading.Lock()
 
     @contextlib.contextmanager
     def at(self, folder, block_device):
@@ -67,9 +67,9 @@ class RecordingMount:
         server.join()
 
     @contextlib.contextmanager
-    def slow_segments(self):
-        """No sync of a segment ends before this does, as on a busy disk."""
-        self.held = []
+    def holding(self, opcode=FSYNC, suffix=".log"):
+        """No such call on a file with such a name ends before this does, as on a busy disk."""
+        self.slow, self.held = (opcode, suffix), []
         try:
             yield
         finally:
@@ -84,9 +84,9 @@ class RecordingMount:
                 request = os.read(self.device, WRITE_MAX_BYTES + 4096)
                 _, opcode, unique, inode = REQUEST.unpack_from(request)
                 with self.lock:
-                    is_slow = opcode == FSYNC and self.disk.labels[inode].endswith(".log")
-                    if is_slow and self.held is not None:
-                        self.held.append((opcode, unique, inode, b""))
+                    is_slow = self.held is not None and opcode == self.slow[0]
+                    if is_slow and self.disk.labels[inode].endswith(self.slow[1]):
+                        self.held.append((opcode, unique, inode, request[REQUEST.size :]))
                     elif opcode not in UNANSWERED:
                         self._answer(opcode, unique, inode, request[REQUEST.size :])
         except OSError as error:

@@ -5,36 +5,16 @@ Each test cuts at a sample of its scenario's steps. POWER_CUTS=3 cuts three time
 
 import os
 import re
-import subprocess
-from pathlib import Path
 from random import Random
 
 import pytest
 
 from harness import IO_MODES, KIB
-from power_cuts import open_bench
 from power_scenarios import SCENARIOS
-from recording_mount import RecordingMount
-from volatile_disk import Disk, SyncAll
+from volatile_disk import Disk
 
 CUTS_PER_STEP = int(os.environ.get("POWER_CUTS", "0"))
 CUTS, RECOVERIES, CUTS_PER_RECOVERY = 45, 5, 2
-
-
-@pytest.fixture(scope="module")
-def bench():
-    if os.geteuid() != 0:
-        pytest.skip("only root can mount a filesystem")
-    if not (Path("/dev/fuse").exists() and Path("/dev/loop-control").exists()):
-        pytest.skip("this machine lacks FUSE or loop devices")
-    with open_bench() as opened:
-        trace, probe = [], opened.folder / "probe"
-        probe.mkdir()
-        with RecordingMount(Disk(), trace).at(probe, opened.block_device):
-            subprocess.run(["sync", "--file-system", probe], check=True)
-        if trace != [SyncAll()]:
-            pytest.skip("this kernel does not pass syncfs on to FUSE")
-        yield opened
 
 
 def record(bench, name, io_mode):

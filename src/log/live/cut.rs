@@ -103,7 +103,8 @@ impl Log {
         }
         state.outcomes.truncate(end_offset);
         state.end_at(end_offset, producers);
-        if has_successor {
+        // A log that was closed meanwhile must start no work: its folder may be about to go.
+        if has_successor && !state.is_closed {
             state.roll(runtime::now().wall_ms);
             state.active().has_file = true;
         }
