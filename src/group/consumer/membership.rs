@@ -182,10 +182,12 @@ impl Consumers {
             .into_iter()
             .filter_map(|name| Some((name.clone(), scope.topics.find(&name)?)))
             .collect();
-        let partitions = || found.values().map(|(_, count)| *count as usize).sum::<usize>();
-        if scope.is_full && partitions() > self.roster.members.values().map(|member| member.target.len()).sum() {
+        let partitions = found.values().map(|(_, count)| *count as usize).sum::<usize>();
+        let held = || self.roster.members.values().map(|member| member.target.len()).sum();
+        if scope.is_full && partitions > self.assigned_partitions.max(held()) {
             return;
         }
+        self.assigned_partitions = partitions;
         // Static members go by instance id, so that their ranges stay put when they restart.
         let mut members: Vec<_> = self.roster.members.iter().collect();
         members.sort_by_key(|(_, member)| (member.profile.instance.is_none(), &member.profile.instance));

@@ -96,6 +96,8 @@ pub struct Consumers {
     topics_version: Option<u64>,
     /// The version of the topics, and the ACLs, by which each of `matches` was found.
     matched_by: BTreeMap<Text, (u64, Option<Acls>)>,
+    /// How many partitions this coordinator last shared out.
+    assigned_partitions: usize,
 }
 
 impl Default for Consumers {
@@ -108,6 +110,7 @@ impl Default for Consumers {
             counts: Counts::default(),
             topics_version: None,
             matched_by: BTreeMap::new(),
+            assigned_partitions: 0,
         }
     }
 }

@@ -49,6 +49,25 @@ fn an_assignment_that_would_grow_waits_while_the_coordinator_is_full() {
 }
 
 #[test]
+fn a_full_coordinator_still_hands_on_the_partitions_of_a_member_that_left() {
+    let mut world = World::with(&[("ringway.group.memory.bytes", "2000000")]);
+    let (mut stayer, mut leaver) = (Consumer::new("stayer"), Consumer::new("leaver"));
+    world.converge(&mut [&mut stayer, &mut leaver]);
+    world.create_topic("a", 40_000);
+    let settle = |world: &mut World, members: &mut [&mut Consumer]| {
+        for _ in 0..3 {
+            world.wait(world.config.consumer_assignment_interval_ms as u64);
+            members.iter_mut().for_each(|member| member.confirm(world).unwrap());
+        }
+    };
+    settle(&mut world, &mut [&mut stayer, &mut leaver]);
+    leaver.leave(&mut world, -1);
+    assert!(world.coordinator.size_bytes() > 2_000_000);
+    settle(&mut world, &mut [&mut stayer]);
+    assert_eq!(stayer.assigned.len(), 40_000);
+}
+
+#[test]
 fn a_member_with_too_much_metadata_is_refused() {
     let mut world = World::new();
     let mut huge = ClassicMember::with_instance("host");
