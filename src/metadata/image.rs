@@ -97,7 +97,7 @@ pub enum ImageError {
     FeatureLevel(u16),
     #[error("a record changes topic {0}, which does not exist")]
     UnknownTopic(TopicId),
-    #[error("a record changes a partition of topic {0} that does not exist, or gives it no state")]
+    #[error("a record changes a partition of topic {0} that does not exist or has no epoch left, or gives it no state")]
     UnknownPartition(TopicId),
     #[error("a record creates topic {0}, which already exists")]
     TopicExists(Arc<str>),
@@ -387,9 +387,32 @@ fn change_partitions(topic: &mut Topic, changes: &[PartitionChange], states: &[P
     for change in changes {
         let partition = topic.partitions.get_mut(usize::try_from(change.index).ok()?)?;
         let Partition { mut leader_epoch, mut partition_epoch, .. } = *partition;
-        leader_epoch.0 += i32::from(change.starts_epoch);
-        partition_epoch.0 += 1;
+        leader_epoch.0 = leader_epoch.0.checked_add(change.starts_epoch.into())?;
+        partition_epoch.0 = partition_epoch.0.checked_add(1)?;
         *partition = Partition { leader_epoch, partition_epoch, ..states.get(change.state)?.clone() };
     }
     Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::{LeaderEpoch, PartitionEpoch};
+
+    #[test]
+    fn a_change_that_would_overflow_an_epoch_is_refused() {
+        let (id, config) = (TopicId::random(), BrokerConfig::from_pairs(&[]).unwrap());
+        let is_applied = |leader_epoch, partition_epoch| {
+            let (leader_epoch, partition_epoch) = (LeaderEpoch(leader_epoch), PartitionEpoch(partition_epoch));
+            let partitions = [Partition { leader_epoch, partition_epoch, ..Partition::default() }].into();
+            let changes = vec![PartitionChange { index: 0, state: 0, starts_epoch: true }];
+            let records = [
+                Record::Topic { id, name: "a".into(), partitions, overrides: Overrides::new() },
+                Record::PartitionsChanged { states: vec![Partition::default()], topics: vec![(id, changes)] },
+            ];
+            Image::default().apply(records, &config).is_ok()
+        };
+        assert!(is_applied(i32::MAX - 1, i32::MAX - 1));
+        assert!(!is_applied(i32::MAX, 0) && !is_applied(0, i32::MAX));
+    }
 }
