@@ -184,6 +184,10 @@ impl<'a> Opened<'a> {
             tracing::warn!("{} has no segments, so it is now {new_name}; remove it", path.display());
             return Ok(None);
         }
+        if is_replicated && !self.was_clean {
+            // A kill may have caught a truncation whose removals were unsynced. They must not return behind new batches.
+            directory.sync()?;
+        }
         let recovery = Recovery {
             dir: PartitionDir::new(Arc::clone(self.folder), topic_name, id),
             directory,

@@ -57,6 +57,22 @@ def test_batches_cut_beyond_a_hole_do_not_return_behind_the_one_that_fills_it(be
     bench.cut(resumed, [filled] * 150, Random(0))
 
 
+def test_segments_that_a_killed_truncation_removed_do_not_return_after_a_later_cut(bench):
+    """A sample would seldom hit on the kill and the cut that this takes."""
+    recording = record(bench, "truncation", "page-cache")
+
+    def is_unsynced_removal(cut):
+        return cut.next_step == "Sync of across-0" and len(logs_of(cut.disk.cached())) == 1
+
+    def logs_of(tree):
+        return [name for name in tree["a"]["across-0"] if name.endswith(".log")]
+
+    kill = next(filter(is_unsynced_removal, recording.cuts(recording.places())))
+    resumed = bench.resume(recording.settings, kill.disk, kill.promises, False)
+    later = [place for place in resumed.places_before_syncs() if place >= resumed.ready_at]
+    bench.cut(resumed, later * 4, Random(0))
+
+
 @pytest.mark.parametrize(
     ("name", "missing_sync", "finding"),
     [
