@@ -92,9 +92,10 @@ def assert_survives(trio, disturb, configs=SMALL_SEGMENTS):
             disturb(topic)
         reader.read_to(end_offsets(trio, topic))
 
-    assert audit_writes(trio, topic, writers, reader) == []
-    assert [finding for c in committers for finding in audit_offsets(c.readings)] == []
-    assert [error for writer in writers for error in writer.errors] == []
+    findings = audit_writes(trio, topic, writers, reader)
+    findings += [finding for c in committers for finding in audit_offsets(c.readings)]
+    findings += [error for writer in writers for error in writer.errors]
+    assert findings == [], findings
     return sum(len(told) for writer in writers for told in writer.acknowledged)
 
 
@@ -154,7 +155,7 @@ def assert_transactions_survive(trio, disturb, echo_patience_s=0.1, configs=SMAL
         ]
         found = audit_transactions(copies, copier.outcomes, position)
         findings += [f"{copier.tag}: {finding}" for finding in found]
-    assert findings == []
+    assert findings == [], findings
     return sum(copier.progress for copier in copiers)
 
 
