@@ -2,9 +2,7 @@
 //!
 //! - What describes the removed batches is durably gone before they are, and they lie past the recovery point, where
 //!   everything is verified after a crash. So a crash at any step leaves a prefix of the log.
-//! - A power cut must not mix new batches with those that they replace. Syncing the cut would hold up a failover for
-//!   all that the segment has in the page cache, so the log goes on in a new segment instead. If the old batches come
-//!   back, recovery finds that they overlap that one, and removes it.
+//! - The cut is synced, or a power cut could mix new batches with those that they replace.
 
 use std::io;
 use std::sync::Arc;
@@ -51,8 +49,6 @@ pub(super) struct Truncated {
     pub producers: Producers,
     /// If the log was replayed.
     pub outcomes: Option<Outcomes>,
-    /// Whether an empty segment now follows the one that was cut, and the log must roll to it.
-    pub has_successor: bool,
 }
 
 impl Job {
@@ -79,16 +75,18 @@ impl Job {
                 .map(|(producers, outcomes)| (producers, Some(outcomes)))?,
         };
         remove_after(&directory, &listing, Some((base_offset, index.next_offset())))?;
-        let has_successor = (1..size_bytes).contains(&kept_bytes);
-        if has_successor {
-            // Before the cut, or the start after a kill could append to the segment that was cut.
-            SegmentFile::open_in(folder, &directory, index.next_offset(), OFlags::CREATE)?;
+        // An empty successor stands in until the cut is synced, so that a start after a kill syncs it before any append.
+        let stand_in = (1..size_bytes).contains(&kept_bytes).then(|| index.next_offset());
+        if let Some(offset) = stand_in {
+            SegmentFile::open_in(folder, &directory, offset, OFlags::CREATE)?;
         }
         file.cut(kept_bytes)?;
-        if kept_bytes == 0 {
-            file.sync()?;
+        file.sync()?;
+        if let Some(offset) = stand_in {
+            remove_segment(&directory, offset)?;
+            directory.sync()?;
         }
-        Ok(Truncated { index, tail, producers, outcomes, has_successor })
+        Ok(Truncated { index, tail, producers, outcomes })
     }
 
     fn replay(

@@ -18,26 +18,9 @@ fn a_truncated_log_is_as_if_the_rest_had_never_been_written() {
         log.seal();
         let truncated = truncate(&log, Offset(offset));
         let recovered = log.assert_recovers(offset as usize / 2);
-        assert_eq!(truncated.producers, recovered.producers, "{offset}");
-        assert_eq!(truncated.has_successor, [6, 15, 22].contains(&offset), "{offset}");
-        if truncated.has_successor {
-            assert_eq!(recovered.active_index, SegmentIndex::new(truncated.index.next_offset()), "{offset}");
-            fs::remove_file(log.path(FileKind::Log, recovered.next_offset.0)).unwrap();
-        }
-        let recovered = log.assert_recovers(offset as usize / 2);
-        assert_eq!((truncated.index, truncated.tail), (recovered.active_index, recovered.active_tail), "{offset}");
+        assert_eq!(truncated.index, recovered.active_index, "{offset}");
+        assert_eq!((truncated.producers, truncated.tail), (recovered.producers, recovered.active_tail), "{offset}");
     }
-}
-
-#[test]
-fn batches_that_a_power_cut_brings_back_are_not_followed_by_those_that_replaced_them() {
-    let mut log = TestLog::with_segments(IoMode::PageCache, 1);
-    let (path, uncut) = (log.active_path(), fs::read(log.active_path()).unwrap());
-    log.next_offset = truncate(&log, Offset(4)).index.next_offset();
-    log.index = SegmentIndex::new(log.next_offset);
-    log.append_batches(3, 30);
-    edit(&path, |bytes| *bytes = uncut);
-    log.assert_recovers(4);
 }
 
 #[test]

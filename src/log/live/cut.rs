@@ -57,8 +57,6 @@ impl Log {
         };
         let mut state = self.state.borrow_mut();
         (state.is_cutting, state.lease) = (false, Lease::default());
-        drop(state);
-        self.write();
         outcome
     }
 
@@ -85,8 +83,7 @@ impl Log {
         };
         // The last close of an unlinked file frees its blocks, which is too slow for a shard.
         let done = self.dir.disk().syncs.run(move || (with_descriptors(|| job.run()), drop(files)).0).await;
-        let Truncated { index, tail, producers, outcomes, has_successor } =
-            done.map_err(|error| self.fail(&error, "truncating"))?;
+        let Truncated { index, tail, producers, outcomes } = done.map_err(|error| self.fail(&error, "truncating"))?;
 
         let state = &mut *self.state.borrow_mut();
         let (base_offset, end_offset) = (index.base_offset(), index.next_offset());
@@ -103,11 +100,6 @@ impl Log {
         }
         state.outcomes.truncate(end_offset);
         state.end_at(end_offset, producers);
-        // A log that was closed meanwhile must start no work: its folder may be about to go.
-        if has_successor && !state.is_closed {
-            state.roll(runtime::now().wall_ms);
-            state.active().has_file = true;
-        }
         Ok(())
     }
 
