@@ -1,5 +1,7 @@
 """Runs real clients on three nodes while something disturbs those, and audits the outcome."""
 
+import shutil
+import tempfile
 from contextlib import contextmanager
 
 from audit import audit_offsets, audit_order, audit_places, audit_same, audit_transactions
@@ -33,13 +35,20 @@ READ_COMMITTED = 1
 
 @contextmanager
 def three_nodes(cluster):
-    """Starts the cluster, and shows its logs if the test fails."""
+    """Starts the cluster, and shows its logs and keeps its files if the test fails."""
     print(f"to repeat: FAULT_SEED={SEED} FAULT_SECONDS={SECONDS:g}")
     with cluster:
         trio = Trio(cluster)
         try:
             yield trio
             assert [node.id for node in trio.nodes if "panicked" in node.log.read_text()] == []
+        except Exception:
+            for node in trio.nodes:
+                node.kill()
+            kept = tempfile.mkdtemp(prefix="ringway-evidence-")
+            shutil.copytree(cluster.folder, kept, dirs_exist_ok=True)
+            print(f"the nodes' files are in {kept}")
+            raise
         finally:
             for client in trio.clients.values():
                 client.close()

@@ -24,9 +24,11 @@ def outages():
         yield Outages(trio, hosts)
 
 
-def test_nothing_acknowledged_is_lost_doubled_or_reordered(outages):
-    seconds = max(SECONDS, 3 * len(outages.faults()))
-    assert_all_survive(outages.trio, lambda: outages.run(seconds))
+def test_nothing_acknowledged_is_lost_doubled_or_reordered():
+    with three_nodes(hosts := Hosts(SETTINGS)) as trio:
+        outages = Outages(trio, hosts)
+        seconds = max(SECONDS, 3 * len(outages.faults()))
+        assert_all_survive(trio, lambda: outages.run(seconds))
 
 
 def test_a_leader_that_is_cut_off_acknowledges_nothing_and_loses_its_tail(outages):
