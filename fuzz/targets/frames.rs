@@ -1,12 +1,13 @@
-//! Requests and replies: the guard, and then the decoder that it protects.
+//! Requests and replies: their cutting into frames, the guard, and then the decoder that it protects.
 #![no_main]
 
 use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, Request};
+use ringway::network::fuzzing::{Arrival, FRAME_MAX_BYTES, check_cutting};
 use ringway::protocol::fuzzing::{Field, Kind, LAYOUTS, Layout, REPLY_LAYOUTS};
 use ringway::protocol::{self, ELEMENT_MAX_BYTES, EXAMINE_KEY, Malformed, RequestHead, examine};
-use ringway_fuzz::{HEAP, Seeds, after, target};
+use ringway_fuzz::{HEAP, Seeds, after, joined, parts, target};
 
 const ELEMENTS_MAX: usize = 10_000;
 /// The first slice of a frame allocates its shared count.
@@ -17,6 +18,7 @@ target! {
     reply: || seeds(REPLY_LAYOUTS, false),
     examine_request: || vec![after(b"RW\0\0\0\0\0\x07\xff\xff", examine::encode_request(Some("group")).unwrap())],
     examine_reply: || vec![examine::encode_response(7, 0, b"{}")[8..].to_vec()],
+    cutting: cutting_seeds,
 }
 
 macro_rules! by_key {
@@ -95,6 +97,29 @@ fn examine_reply(input: &[u8]) {
     if let Some((error_code, chart)) = examine::decode_response(input) {
         assert!(input.starts_with(&examine::encode_response(7, error_code, chart)[8..]));
     }
+}
+
+/// The parts are flags and the reads' sizes, and then what is sent. An input is too short for a large frame, so each
+/// part that is only a size stands for a whole one.
+fn cutting(input: &[u8]) {
+    const SENT_MAX_BYTES: usize = 3 * FRAME_MAX_BYTES;
+    let [[flags, reads @ ..], ref rest @ ..] = parts(input)[..] else { return };
+    let pieces = Vec::from_iter(reads.iter().map(|read| usize::from(read & 15) << (read >> 4)));
+    let mut sent = Vec::new();
+    for (number, part) in rest.iter().enumerate() {
+        sent.extend_from_slice(part);
+        let size_bytes = <[u8; 4]>::try_from(*part).map_or(0, u32::from_be_bytes) as usize;
+        if sent.len() + size_bytes <= SENT_MAX_BYTES {
+            sent.extend_from_slice(&[number as u8, 0, 0, 1, 0xff].repeat(size_bytes / 5 + 1)[..size_bytes]);
+        }
+    }
+    check_cutting(&sent, &Arrival { pieces: &pieces, is_tight: flags & 1 > 0, is_peer: flags & 2 > 0 });
+}
+
+fn cutting_seeds() -> Seeds {
+    let sizes = [9, 48 << 10, (48 << 10) + 1, 0, 1, FRAME_MAX_BYTES as u32].map(|size| size.to_be_bytes().to_vec());
+    let seed = |flags| joined([vec![flags, 1, 0, 2, 0x81, 0, 0xf1]].into_iter().chain(sizes.clone()));
+    (0..4).map(seed).collect()
 }
 
 /// Each version of each layout, with one element in every list and every tagged field present.

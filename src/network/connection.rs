@@ -208,7 +208,7 @@ impl Connection {
         let is_hurried = Cell::new(false);
         let listen = poll_fn(|waker| {
             if context.is_peer && read_ahead.is_none() {
-                *read_ahead = Some(ready!(frames.poll_next(waker, socket, shard.node, activity)));
+                *read_ahead = Some(ready!(frames.poll_next(waker, socket, &shard.node.memory, activity)));
                 is_hurried.set(true);
                 waker.waker().wake_by_ref();
             }
@@ -237,7 +237,7 @@ impl Connection {
             ready!(self.mute.poll_over(context, self.shard, &self.socket, &mut self.frames, &self.activity))?;
             ready!(lanes::poll_room(context));
         }
-        self.frames.poll_next(context, &mut self.socket, self.shard.node, &self.activity)
+        self.frames.poll_next(context, &mut self.socket, &self.shard.node.memory, &self.activity)
     }
 
     /// Ready when every request so far has been answered.

@@ -5,6 +5,7 @@
 //!
 //! A client may never send what it announces, so the last of the memory is kept for requests that will surely end.
 
+use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -13,7 +14,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use super::watchdog::Activity;
 use super::{Close, Network};
 use crate::runtime::{self, Alarm, Budget, Permit};
-use crate::shard::Node;
+use crate::shard::Memory;
 use crate::transport::Stream;
 
 const SIZE_BYTES: usize = 4;
@@ -23,6 +24,36 @@ const BLOCK_BYTES: usize = 512 << 10;
 const READ_BYTES: usize = 128 << 10;
 /// After a large request the next is probably large too, and whatever is read of it has to be copied.
 const CAUTIOUS_READ_BYTES: usize = 512;
+
+/// Where the bytes come from: a [`Stream`], or a fuzzer.
+pub trait Source {
+    fn poll_append(
+        &mut self,
+        context: &mut Context<'_>,
+        buffer: &mut BytesMut,
+        carried: &[u8],
+        limit_bytes: usize,
+    ) -> Poll<io::Result<usize>>;
+
+    fn arrived_bytes(&self) -> usize;
+}
+
+impl Source for Stream {
+    #[inline]
+    fn poll_append(
+        &mut self,
+        context: &mut Context<'_>,
+        buffer: &mut BytesMut,
+        carried: &[u8],
+        limit_bytes: usize,
+    ) -> Poll<io::Result<usize>> {
+        Stream::poll_append(self, context, buffer, carried, limit_bytes)
+    }
+
+    fn arrived_bytes(&self) -> usize {
+        Stream::arrived_bytes(self)
+    }
+}
 
 /// The block that a shard reads into. It stays reserved until the last request in it is finished.
 #[derive(Default)]
@@ -72,8 +103,8 @@ impl Frames {
     pub fn poll_next(
         &mut self,
         context: &mut Context<'_>,
-        socket: &mut Stream,
-        node: &Node,
+        socket: &mut impl Source,
+        memory: &Memory,
         activity: &Activity,
     ) -> Poll<Result<Bytes, Close>> {
         loop {
@@ -89,7 +120,7 @@ impl Frames {
                 activity.receiving_since_ms.set(None);
                 return Poll::Ready(Ok(Permit::attach(permit, buffer)));
             }
-            let size_bytes = self.buffered.first_chunk().map(|size| check_size(*size, node)).transpose()?;
+            let size_bytes = self.buffered.first_chunk().map(|size| check_size(*size, memory)).transpose()?;
             if let Some(size_bytes) = size_bytes {
                 self.last_was_large = size_bytes > SMALL_BYTES;
                 if self.buffered.len() >= SIZE_BYTES + size_bytes {
@@ -98,9 +129,9 @@ impl Frames {
                     return Poll::Ready(Ok(self.buffered.split_to(size_bytes)));
                 }
             }
-            let progress = self.poll_more(context, socket, node, activity, size_bytes);
+            let progress = self.poll_more(context, socket, memory, activity, size_bytes);
             // If the request is large, the wait is for memory rather than for the client.
-            if progress.is_pending() && self.pins_block && self.release_block(node) && !self.last_was_large {
+            if progress.is_pending() && self.pins_block && self.release_block(memory) && !self.last_was_large {
                 activity.receiving_since_ms.update(|since| since.or(Some(activity.last_ms.get())));
             }
             ready!(progress)?;
@@ -108,11 +139,11 @@ impl Frames {
     }
 
     /// Lets go of the shared block before a wait. Says whether anything has been read and not yet returned.
-    pub fn release_block(&mut self, node: &Node) -> bool {
+    pub fn release_block(&mut self, memory: &Memory) -> bool {
         if std::mem::take(&mut self.pins_block) {
             let rest = std::mem::take(&mut self.buffered);
             if !rest.is_empty() {
-                self.buffered = Permit::attach(node.memory.requests.charge(rest.len()), rest.to_vec());
+                self.buffered = Permit::attach(memory.requests.charge(rest.len()), rest.to_vec());
             }
         }
         !self.buffered.is_empty()
@@ -122,15 +153,15 @@ impl Frames {
     fn poll_more(
         &mut self,
         context: &mut Context<'_>,
-        socket: &mut Stream,
-        node: &Node,
+        socket: &mut impl Source,
+        memory: &Memory,
         activity: &Activity,
         size_bytes: Option<usize>,
     ) -> Poll<Result<(), Close>> {
         if size_bytes.is_none_or(|size_bytes| size_bytes <= SMALL_BYTES) {
             let wanted_bytes = if self.last_was_large { CAUTIOUS_READ_BYTES } else { READ_BYTES };
             let mut arena = Network::current().arena.borrow_mut();
-            if let Some((block, permit)) = arena.room(self.buffered.len() + wanted_bytes, node.memory.requests) {
+            if let Some((block, permit)) = arena.room(self.buffered.len() + wanted_bytes, memory.requests) {
                 ready!(receive(context, socket, block, &self.buffered, wanted_bytes, activity))?;
                 self.buffered = Permit::attach(permit.clone(), block.split());
                 self.pins_block = true;
@@ -144,8 +175,8 @@ impl Frames {
             return Poll::Ready(Ok(()));
         };
         let permit = match activity.is_peer.get() {
-            true => node.memory.for_peers.try_reserve(size_bytes),
-            false => self.try_reserve(node.memory.requests, socket, size_bytes),
+            true => memory.for_peers.try_reserve(size_bytes),
+            false => self.try_reserve(memory.requests, socket, size_bytes),
         };
         let Some(permit) = permit else {
             // The wait is ours, so it does not count as the client's idleness.
@@ -165,7 +196,7 @@ impl Frames {
 
     /// The last sixth is for clients that have produced before, and the last sixteenth for what has wholly arrived.
     /// The largest request still fits beside the shards' blocks, since it takes half and they at most a third.
-    fn try_reserve(&self, budget: &'static Budget, socket: &Stream, size_bytes: usize) -> Option<Permit> {
+    fn try_reserve(&self, budget: &'static Budget, socket: &impl Source, size_bytes: usize) -> Option<Permit> {
         let spared_bytes = budget.limit_bytes() / if self.has_produced { 16 } else { 6 };
         budget.try_reserve_sparing(size_bytes, spared_bytes).or_else(|| {
             let has_arrived = self.buffered.len() + socket.arrived_bytes() >= SIZE_BYTES + size_bytes;
@@ -181,7 +212,7 @@ impl Frames {
 
 fn receive(
     context: &mut Context<'_>,
-    socket: &mut Stream,
+    socket: &mut impl Source,
     buffer: &mut BytesMut,
     carried: &[u8],
     limit_bytes: usize,
@@ -192,12 +223,12 @@ fn receive(
     Poll::Ready(if read? > 0 { Ok(()) } else { Err(Close::Left) })
 }
 
-fn check_size(size: [u8; SIZE_BYTES], node: &Node) -> Result<usize, Close> {
+fn check_size(size: [u8; SIZE_BYTES], memory: &Memory) -> Result<usize, Close> {
     let declared = i32::from_be_bytes(size);
     let size_bytes = usize::try_from(declared).map_err(|_| Close::NegativeSize(declared))?;
     let limits = [
-        (node.config.socket_request_max_bytes, "socket.request.max.bytes"),
-        (node.memory.request_max_bytes(), "ringway.memory.bytes"),
+        (memory.socket_request_max_bytes, "socket.request.max.bytes"),
+        (memory.request_max_bytes(), "ringway.memory.bytes"),
     ];
     match limits.into_iter().find(|(limit_bytes, _)| size_bytes > *limit_bytes) {
         None => Ok(size_bytes),

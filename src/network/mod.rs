@@ -4,6 +4,8 @@ mod acceptor;
 mod census;
 mod connection;
 mod frames;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 mod limits;
 mod login;
 mod sealer;

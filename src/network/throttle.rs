@@ -75,7 +75,7 @@ impl Mute {
             *self = Self::default();
             return Poll::Ready(Ok(()));
         }
-        if !frames.release_block(shard.node) && has_left(socket) {
+        if !frames.release_block(&shard.node.memory) && has_left(socket) {
             return Poll::Ready(Err(Close::Left));
         }
         self.alarm.wake_within(context, Duration::from_millis(left_ms.min(LOOK_EVERY_MS)))

@@ -29,6 +29,8 @@ pub struct Memory {
     pub caches: &'static Budget,
     /// The last quarter is divided between the threads that inflate batches.
     pub inflated_max_bytes: usize,
+    /// `socket.request.max.bytes`.
+    pub socket_request_max_bytes: usize,
     /// Counts the listings that are being gathered.
     listings: &'static Budget,
 }
@@ -39,11 +41,22 @@ impl Memory {
         let has_peers = config.cluster.founders.len() > 1 || !config.cluster.is_controller;
         let total_bytes = if has_peers { total_bytes / 4 * 3 } else { total_bytes };
         let eighths = |count: usize| Budget::new(total_bytes / 8 * count);
+        let socket_request_max_bytes = config.socket_request_max_bytes;
         // Beside the shards, one thread searches by time.
-        let inflated_max_bytes = config.socket_request_max_bytes.min(total_bytes / 4 / (shards + 1));
+        let inflated_max_bytes = socket_request_max_bytes.min(total_bytes / 4 / (shards + 1));
         let [requests, decoded, replies, caches] = [3, 1, 1, 1].map(eighths);
         let listings = Budget::new(LISTINGS_MAX);
-        Self { for_peers, from_peers, requests, decoded, replies, caches, inflated_max_bytes, listings }
+        Self {
+            for_peers,
+            from_peers,
+            requests,
+            decoded,
+            replies,
+            caches,
+            inflated_max_bytes,
+            socket_request_max_bytes,
+            listings,
+        }
     }
 
     pub(super) fn figures(&self) -> Vec<MemoryFigures> {
