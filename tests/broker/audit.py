@@ -21,6 +21,22 @@ def audit_order(stored, required, sent):
     ]
 
 
+def audit_idempotence(stored, required, sent):
+    """As `audit_order`, for pairs of a producer epoch and a number.
+
+    A broker recognises a retry only within an epoch. When a batch is refused and the next is
+    therefore out of sequence, librdkafka raises its epoch and sends all again that it has no answer
+    to, stored or not. So a number may recur under a higher epoch, and only there.
+    """
+    latest, numbers = {}, []
+    for epoch, number in stored:
+        if epoch <= latest.get(number, epoch):
+            numbers.append(number)
+        latest[number] = epoch
+    fenced = [pair for pair in pairwise(stored) if pair[0][0] > pair[1][0]]
+    return audit_order(numbers, required, sent) + finding("from an older epoch", fenced)
+
+
 def audit_places(stored, claimed):
     """Pairs of an offset and a number that a client was told, against the pairs in the log."""
     held = set(stored)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 
 from client import eventually
-from faults import PARTITIONS, Schedule, note
+from faults import PARTITIONS, SMALL_SEGMENTS, Schedule, note
 from hosts import CLIENTS
 from records import build_batch
 from survival import create_topic
@@ -27,7 +27,11 @@ class Outages(Schedule):
 
     def __init__(self, trio, hosts):
         super().__init__(trio)
-        self.hosts, self.probes = hosts, create_topic(trio)
+        # Nobody reads the probes, and over a soak their segments would add up.
+        self.hosts, self.probes = (
+            hosts,
+            create_topic(trio, SMALL_SEGMENTS | {"retention.ms": 60_000}),
+        )
 
     def faults(self):
         return [

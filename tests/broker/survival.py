@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from contextlib import contextmanager
 
-from audit import audit_offsets, audit_order, audit_places, audit_same, audit_transactions
+from audit import audit_idempotence, audit_offsets, audit_places, audit_same, audit_transactions
 from client import eventually
 from copiers import Echo, LibraryCopier, WireCopier
 from faults import (
@@ -74,16 +74,19 @@ def end_offsets(trio, topic, **fields):
 def audit_writes(trio, topic, writers, reader):
     findings = audit_replicas(trio, topic)
     for partition in range(PARTITIONS):
+        batches = batches_on_disk(trio.nodes[0], topic, partition)
+        epochs = {r.offset: batch.producer_epoch for batch in batches for r in batch.records}
         stored = [
             (record.offset, *record.value.rstrip(b".").decode().split())
-            for batch in batches_on_disk(trio.nodes[0], topic, partition)
+            for batch in batches
             for record in batch.records
         ]
         findings += audit_same("the log and its reader", [stored, reader.seen[partition]])
         for writer in writers:
             own = [(offset, int(number)) for offset, tag, number in stored if tag == writer.tag]
             told = writer.acknowledged[partition]
-            findings += audit_order([n for _, n in own], [n for _, n in told], writer.sent)
+            copies = [(epochs[offset], n) for offset, n in own]
+            findings += audit_idempotence(copies, [n for _, n in told], writer.sent)
             # librdkafka gives no offset for a batch whose success it infers from a later one's.
             findings += audit_places(own, [(at, n) for at, n in told if at is not None and at >= 0])
     return findings

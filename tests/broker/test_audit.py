@@ -6,6 +6,7 @@ from audit import (
     ABORTED,
     COMMITTED,
     UNKNOWN,
+    audit_idempotence,
     audit_offsets,
     audit_order,
     audit_places,
@@ -29,6 +30,21 @@ FIRST, SECOND = [(0, 0), (0, 1)], [(1, 2)]
 )
 def test_lost_doubled_and_reordered_records_are_found(stored, findings):
     assert audit_order(stored, required=[0, 1, 2], sent=4) == findings
+
+
+@pytest.mark.parametrize(
+    ("stored", "findings"),
+    [
+        ([(0, 0), (0, 1), (1, 1), (1, 2)], []),
+        ([(0, 0), (0, 1), (0, 1), (0, 2)], ["1 doubled, first [1]"]),
+        ([(0, 0), (0, 1), (1, 1), (1, 1), (1, 2)], ["1 doubled, first [1]"]),
+        ([(0, 0), (1, 2)], ["1 lost, first [1]"]),
+        ([(0, 0), (0, 2), (1, 1), (1, 2)], ["1 reordered, first [(2, 1)]"]),
+        ([(0, 0), (1, 1), (0, 2)], ["1 from an older epoch, first [((1, 1), (0, 2))]"]),
+    ],
+)
+def test_a_record_may_recur_only_under_a_higher_producer_epoch(stored, findings):
+    assert audit_idempotence(stored, required=[0, 1, 2], sent=4) == findings
 
 
 def test_a_record_at_another_offset_is_found():

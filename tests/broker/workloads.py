@@ -22,6 +22,8 @@ EAGER = {
     "retry.backoff.max.ms": 100,
     "topic.metadata.refresh.interval.ms": 500,
     "log_level": 2,
+    # Or a producer that has yet to be collected would bring its deleted topic back.
+    "allow.auto.create.topics": False,
 }
 
 
@@ -110,7 +112,9 @@ class Writer(Worker):
         )
 
     def step(self):
-        if len(self.producer) < 600:
+        # A partition takes any sequence from a producer that it does not know, as on Apache. So a
+        # second batch could overtake a first that was refused.
+        if len(self.producer) < (600 if self.progress else 1):
             # The sizes vary so that writes end all over a disk block.
             value = f"{self.tag} {self.sent} ".encode().ljust(self.sent * 613 % 1500, b".")
             for partition in range(PARTITIONS):
@@ -131,6 +135,7 @@ class Writer(Worker):
 
     def finish(self):
         assert self.producer.flush(50) == 0
+        self.producer.close()
 
 
 def new_consumer(bootstrap, group):
