@@ -141,7 +141,7 @@ impl Coordinator {
 
     /// Whether `id` is new, and would be refused when the shard has `room_bytes` left.
     pub fn is_crowded(&self, id: &Text, room_bytes: usize) -> bool {
-        !self.transactions.contains_key(id) && room_bytes < ID_CHARGE_BYTES + id.len() + self.config.memory_bytes / 8
+        !self.transactions.contains_key(id) && room_bytes < self.room_for_new_id(id)
     }
 
     /// What the ids are charged that have been idle for longer than any transaction may last.
@@ -234,11 +234,16 @@ impl Coordinator {
         }
     }
 
-    /// Clients retry after this error. The last eighth is not for new ids, so that they cannot stall the known ones.
+    /// A new id has no partitions yet. It must leave the last eighth, so that new ids cannot stall the known ones.
+    fn room_for_new_id(&self, id: &Text) -> usize {
+        ID_CHARGE_BYTES + id.len() + self.config.memory_bytes / 8
+    }
+
+    /// Clients retry after this error.
     fn check_room(&self, step: &Step, id: &Text, next: &Transaction) -> Result<(), ApiError> {
         let needed_bytes = match self.transactions.get(id) {
             Some(old) => charge_bytes(id, next).saturating_sub(charge_bytes(id, old)),
-            None => charge_bytes(id, next) + self.config.memory_bytes / 8,
+            None => self.room_for_new_id(id),
         };
         if needed_bytes <= step.room_bytes {
             return Ok(());
