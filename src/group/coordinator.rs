@@ -62,12 +62,6 @@ pub struct Coordinator {
 
 impl Coordinator {
     /// Member ids are drawn from `seed`, so it must differ from one load to the next.
-    pub fn set_config(&mut self, config: &Arc<GroupConfig>) {
-        if !Arc::ptr_eq(&self.config, config) {
-            self.config = config.clone();
-        }
-    }
-
     pub fn new(config: Arc<GroupConfig>, seed: u64) -> Self {
         Self {
             config,
@@ -79,6 +73,12 @@ impl Coordinator {
             topics_version: 0,
             size_bytes: 0,
             random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    pub fn set_config(&mut self, config: &Arc<GroupConfig>) {
+        if !Arc::ptr_eq(&self.config, config) {
+            self.config = config.clone();
         }
     }
 
@@ -210,9 +210,8 @@ impl Coordinator {
 
     /// The id of the group that follows `after`, and its standing if that fits in `room_bytes`.
     pub fn next_standing(&self, after: Option<&Text>, room_bytes: &mut usize) -> Option<(Text, Option<Standing>)> {
-        let from = after.map_or(Bound::Unbounded, Bound::Excluded);
-        let (id, group) = self.groups.range::<Text, _>((from, Bound::Unbounded)).next()?;
-        Some((id.clone(), Standing::of(id, &group.state, room_bytes)))
+        let Group { id, state, .. } = self.group_after(after)?;
+        Some((id.clone(), Standing::of(id, state, room_bytes)))
     }
 
     /// A group's latest rebalances and removals, oldest first.
@@ -226,9 +225,8 @@ impl Coordinator {
 
     /// The group that follows `last` in the order of ids, and what is amiss in it.
     pub fn signs_after(&self, last: Option<&Text>, topics: &dyn Topics) -> Option<(Text, Option<Signs>)> {
-        let start = last.map_or(Bound::Unbounded, Bound::Excluded);
-        let (id, group) = self.groups.range::<Text, _>((start, Bound::Unbounded)).next()?;
-        Some((id.clone(), group.state.signs(id, &group.history, topics)))
+        let Group { id, state, history, .. } = self.group_after(last)?;
+        Some((id.clone(), state.signs(id, history, topics)))
     }
 
     /// Whether the evicted client is back with a longer timeout.
@@ -239,6 +237,11 @@ impl Coordinator {
     #[cfg(test)]
     pub(super) fn states(&self) -> impl Iterator<Item = (&Text, &State)> {
         self.groups.iter().map(|(id, group)| (id, &group.state))
+    }
+
+    fn group_after(&self, last: Option<&Text>) -> Option<&Group> {
+        let start = last.map_or(Bound::Unbounded, Bound::Excluded);
+        self.groups.range::<Text, _>((start, Bound::Unbounded)).next().map(|(_, group)| &**group)
     }
 
     fn list(&self, filters: &ListGroupsRequest) -> Vec<ListedGroup> {
