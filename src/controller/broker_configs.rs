@@ -5,6 +5,8 @@
 use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
 
+use super::brokers::not_registered;
+use super::change::depends_on_settings;
 use super::configs::{changed_overrides, check_value_size, invalid_config, not_a_list};
 use super::{ConfigChange, ConfigEdit, Controller};
 use crate::config::{broker_list_default, check_dynamic_key};
@@ -70,13 +72,12 @@ impl Controller<'_> {
     pub(super) fn alter_broker(&mut self, edit: BrokerEdit, validate_only: bool) -> Result<(), ApiError> {
         let (broker, overrides) = (edit.broker, edit.result(&self.image)?);
         if let Some(id) = broker.filter(|id| self.image.broker(*id).is_none() && !overrides.is_empty()) {
-            return Err(ApiError::new(ResponseError::BrokerIdNotRegistered, format!("Broker {id} is not registered.")));
+            return Err(not_registered(id));
         }
         let is_same = self.image.broker_overrides(broker).map_or(overrides.is_empty(), |current| *current == overrides);
         if !is_same && !validate_only {
             self.emit(Record::BrokerOverrides { broker, overrides });
-            // The new defaults may allow an election, or let the high watermark pass the eligible replicas.
-            self.revise(|partition| partition.leader.is_none() || !partition.eligible.is_empty(), |_| ());
+            self.revise(depends_on_settings, |_| ());
         }
         Ok(())
     }

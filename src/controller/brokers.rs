@@ -5,7 +5,7 @@
 
 use kafka_protocol::ResponseError;
 
-use super::change::{Changes, Draft, Election, Loss};
+use super::change::{Changes, Loss};
 use super::{Controller, Outcome};
 use crate::metadata::{Broker, Partition, Record};
 use crate::protocol::ApiError;
@@ -55,7 +55,7 @@ impl Controller<'_> {
     /// Its replicas stay assigned to it, as on Apache, until they are moved or it returns.
     pub(super) fn unregister(&mut self, id: NodeId) -> Result<Outcome, ApiError> {
         if self.image.broker(id).is_none() {
-            return Err(ApiError::new(ResponseError::BrokerIdNotRegistered, format!("Broker {id} is not registered.")));
+            return Err(not_registered(id));
         }
         self.emit(Record::BrokerUnregistered(id));
         // Without the registration, nothing could show that it comes back with the same disks.
@@ -72,12 +72,11 @@ impl Controller<'_> {
         self.current_run(id, epoch)?;
         let mut changes = Changes::new(&self.image);
         for &failed in partitions {
-            let Some(topic) = self.image.topic_by_id(failed.topic).filter(|_| !changes.has(failed)) else { continue };
-            if let Some(partition) = topic.partition(failed.index).filter(|it| !it.offline.contains(&id)) {
-                let mut draft = Draft::new(partition);
-                draft.offline.push(id);
-                draft.withdraw(id, Some(Loss::Tail));
-                changes.settle(topic, failed.index, draft, Election::IfNeeded);
+            if self.image.partition(failed).is_some_and(|partition| !partition.offline.contains(&id)) {
+                changes.revise_one(&self.image, failed, |draft| {
+                    draft.offline.push(id);
+                    draft.withdraw(id, Some(Loss::Tail));
+                });
             }
         }
         self.emit_changes(changes);
@@ -93,27 +92,13 @@ impl Controller<'_> {
         self.current_run(id, epoch)?;
         let mut changes = Changes::new(&self.image);
         for &(lost, loss) in losses {
-            let Some(topic) = self.image.topic_by_id(lost.topic).filter(|_| !changes.has(lost)) else { continue };
-            if let Some(partition) = topic.partition(lost.index) {
-                let mut draft = Draft::new(partition);
-                draft.withdraw(id, Some(loss));
-                changes.settle(topic, lost.index, draft, Election::IfNeeded);
-            }
+            changes.revise_one(&self.image, lost, |draft| draft.withdraw(id, Some(loss)));
         }
         self.emit_changes(changes);
         Ok(Outcome::Done)
     }
+}
 
-    /// Edits every partition that is affected, and elects leaders where that calls for it.
-    pub(super) fn revise(&mut self, is_affected: impl Fn(&Partition) -> bool, edit: impl Fn(&mut Draft)) {
-        let mut changes = Changes::new(&self.image);
-        for topic in self.image.topics() {
-            for (partition, index) in topic.partitions.iter().zip(0..).filter(|(it, _)| is_affected(it)) {
-                let mut draft = Draft::new(partition);
-                edit(&mut draft);
-                changes.settle(topic, index, draft, Election::IfNeeded);
-            }
-        }
-        self.emit_changes(changes);
-    }
+pub(super) fn not_registered(id: NodeId) -> ApiError {
+    ApiError::new(ResponseError::BrokerIdNotRegistered, format!("Broker {id} is not registered."))
 }

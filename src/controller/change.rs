@@ -198,6 +198,26 @@ impl Changes {
         self.changed.contains(&partition)
     }
 
+    /// Edits each of a topic's partitions that is affected, and elects leaders where that calls for it.
+    pub fn revise(&mut self, topic: &Topic, is_affected: impl Fn(&Partition) -> bool, edit: impl Fn(&mut Draft)) {
+        for (partition, index) in topic.partitions.iter().zip(0..).filter(|(it, _)| is_affected(it)) {
+            let mut draft = Draft::new(partition);
+            edit(&mut draft);
+            self.settle(topic, index, draft, Election::IfNeeded);
+        }
+    }
+
+    /// As [`Self::revise`], for a partition that a broker named. It may be gone, or named twice.
+    pub fn revise_one(&mut self, image: &Image, id: PartitionId, edit: impl FnOnce(&mut Draft)) {
+        if let Some((topic, partition)) = image.topic_by_id(id.topic).zip(image.partition(id))
+            && !self.has(id)
+        {
+            let mut draft = Draft::new(partition);
+            edit(&mut draft);
+            self.settle(topic, id.index, draft, Election::IfNeeded);
+        }
+    }
+
     /// Completes a draft, and notes it if it differs from the partition. Gives the leader.
     pub fn settle(&mut self, topic: &Topic, index: i32, mut draft: Draft, election: Election) -> Option<NodeId> {
         let before = topic.partition(index).expect("a draft is made from a partition");
@@ -228,7 +248,19 @@ impl Changes {
     }
 }
 
+/// New settings may allow an election, or let the high watermark pass the eligible replicas.
+pub(super) fn depends_on_settings(partition: &Partition) -> bool {
+    partition.leader.is_none() || !partition.eligible.is_empty()
+}
+
 impl Controller<'_> {
+    /// As [`Changes::revise`], for every topic.
+    pub(super) fn revise(&mut self, is_affected: impl Fn(&Partition) -> bool, edit: impl Fn(&mut Draft)) {
+        let mut changes = Changes::new(&self.image);
+        self.image.topics().for_each(|topic| changes.revise(topic, &is_affected, &edit));
+        self.emit_changes(changes);
+    }
+
     pub(super) fn emit_changes(&mut self, Changes { states, topics, .. }: Changes) {
         if !topics.is_empty() {
             self.emit(Record::PartitionsChanged { states, topics: topics.into_iter().collect() });

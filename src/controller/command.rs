@@ -193,22 +193,19 @@ impl Command {
     /// Whether an outcome has the shape that those who sent this command count on.
     pub fn is_answered_by(&self, outcome: &Outcome) -> bool {
         let has_topics = |count| matches!(outcome, Outcome::Topics(results) if results.len() == count);
+        let has_each = |count| matches!(outcome, Outcome::Each(results) if results.len() == count);
         match self {
             Self::CreateTopics { topics, .. } => has_topics(topics.len()),
             Self::DeleteTopics(topics) => has_topics(topics.len()),
             Self::CreatePartitions { topics, .. } => has_topics(topics.len()),
             Self::AlterTopicConfigs { topics, .. } => has_topics(topics.len()),
-            Self::AlterBrokerConfigs { brokers, .. } => {
-                matches!(outcome, Outcome::Each(results) if results.len() == brokers.len())
-            }
-            Self::AlterQuotas { edits, .. } => {
-                matches!(outcome, Outcome::Each(results) if results.len() == edits.len())
-            }
+            Self::AlterBrokerConfigs { brokers, .. } => has_each(brokers.len()),
+            Self::AlterQuotas { edits, .. } => has_each(edits.len()),
             Self::AlterPartitions { changes, .. } => {
                 matches!(outcome, Outcome::Partitions(results) if results.len() == changes.len())
             }
-            Self::AlterScram(edits) => matches!(outcome, Outcome::Each(results) if results.len() == edits.len()),
-            Self::CreateAcls(acls) => matches!(outcome, Outcome::Each(results) if results.len() == acls.len()),
+            Self::AlterScram(edits) => has_each(edits.len()),
+            Self::CreateAcls(acls) => has_each(acls.len()),
             Self::DeleteAcls(filters) => matches!(outcome, Outcome::Acls(results) if results.len() == filters.len()),
             Self::AllocateProducerIds => matches!(outcome, Outcome::ProducerIds(_)),
             Self::ElectLeaders { .. } | Self::Reassign { .. } => matches!(outcome, Outcome::ByTopic(_)),

@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
 
-use super::change::{Changes, Draft, Election};
+use super::change::{Changes, depends_on_settings};
 use super::{CLUSTER_OVERRIDES_MAX_BYTES, Controller, Found};
 use crate::config::{ConfigType, topic_key_type};
 use crate::metadata::{Overrides, Record, check_topic_name, overrides_size_bytes};
@@ -56,13 +56,8 @@ impl Controller<'_> {
         let topic = topic?.id;
         if overrides != current {
             self.emit(Record::TopicOverrides { topic, overrides });
-            // The new settings may allow an election, or let the high watermark pass the eligible replicas.
             let (topic, mut changes) = (self.existing_topic(&name)?, Changes::new(&self.image));
-            for (partition, index) in topic.partitions.iter().zip(0..) {
-                if partition.leader.is_none() || !partition.eligible.is_empty() {
-                    changes.settle(&topic, index, Draft::new(partition), Election::IfNeeded);
-                }
-            }
+            changes.revise(&topic, depends_on_settings, |_| ());
             self.emit_changes(changes);
         }
         self.existing_topic(&name)
