@@ -121,6 +121,11 @@ impl Consensus {
         self.unsynced.is_empty()
     }
 
+    /// The only voter leads before its term is on disk. After a crash meanwhile, it would lead the same term again.
+    pub fn is_term_synced(&self) -> bool {
+        !self.unsynced.iter().any(|write| write.has_vote)
+    }
+
     /// The crate asserts that a node which wins an election has no entries on their way to the disk.
     fn may_lead(&self) -> bool {
         !self.unsynced.iter().any(|write| write.has_entries)
@@ -254,7 +259,7 @@ impl Consensus {
             }
 
             // A leader may write and send at once, but not in a term that a crash could make it use again.
-            let is_term_unsynced = self.unsynced.iter().any(|write| write.has_vote);
+            let is_term_unsynced = !self.is_term_synced();
             own.into_iter().for_each(|message| self.send(message, is_term_unsynced));
             for message in promises {
                 let must_wait = message.msg_type != MessageType::MsgHeartbeatResponse;

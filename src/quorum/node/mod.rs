@@ -286,7 +286,8 @@ impl QuorumNode {
                 self.consensus.receive(sender.raft_id(), term, step)
             }
             Body::Request { id, request } => {
-                let verdict = self.decide(request);
+                // A verdict names an index and a term, which must never come to stand for another entry.
+                let verdict = if self.consensus.is_term_synced() { self.decide(request) } else { None };
                 self.send(Target::Back, Body::Answer { id, verdict });
                 Ok(())
             }

@@ -142,6 +142,34 @@ fn a_leader_that_crashed_before_its_own_sync_bears_a_late_acknowledgement() {
 }
 
 #[test]
+fn the_only_voter_gives_out_no_producer_ids_in_a_term_that_a_crash_can_undo() {
+    let mut world = World::new(1, 1, &[("controller.quorum.bootstrap.servers", "0:9093")]);
+    [0, 3].into_iter().for_each(|index| world.start(index));
+    world.run_until(|world| !world.is_fenced(0, 3));
+    world.run_for(1000);
+
+    // A host that is down refuses no connection, so the broker goes on taking it for the leader.
+    world.cut_power(0);
+    world.cuts.insert((0, 3));
+    world.run_for(15_000);
+    world.cuts.clear();
+
+    let token = world.submit(3, Command::AllocateProducerIds);
+    world.machines[0].sync_ms = 5000;
+    world.start(0);
+    world.run_for(1000);
+    world.cut_power(0);
+    world.machines[0].sync_ms = 10;
+    world.start(0);
+
+    let own_block = world.call(0, Command::AllocateProducerIds).unwrap();
+    let next_block = world.call(3, Command::AllocateProducerIds).unwrap();
+    world.run_until(|world| world.answers.contains_key(&token));
+    let first_block = world.answers[&token].as_ref().unwrap();
+    assert!(![own_block, next_block].contains(first_block), "{first_block:?} was given out twice");
+}
+
+#[test]
 fn a_stopping_leader_hands_over_its_partitions_and_the_quorum() {
     let mut world = World::formed(1, 0, &[]);
     let (leader, other) = (world.leader().unwrap(), follower(&world));

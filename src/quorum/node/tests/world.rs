@@ -141,6 +141,12 @@ impl World {
         }
     }
 
+    /// A crash that keeps nothing of what was not synced.
+    pub fn cut_power(&mut self, index: usize) {
+        self.machines[index].unsynced.clear();
+        self.crash(index, true);
+    }
+
     pub fn submit(&mut self, index: usize, command: Command) -> u64 {
         self.count += 1;
         let token = self.count;
