@@ -1,12 +1,12 @@
 //! Random faults, and random messages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::ResponseError::TopicAlreadyExists;
 
 use super::world::World;
-use crate::controller::Outcome;
 use crate::controller::tests::{create, topic};
+use crate::controller::{Command, Outcome};
 use crate::quorum::*;
 
 const SNAPSHOT_OFTEN: (&str, &str) = ("metadata.log.max.record.bytes.between.snapshots", "600");
@@ -39,6 +39,7 @@ fn run_with_faults(seed: u64) -> impl PartialEq + std::fmt::Debug {
         if world.machines[other].node.is_some() && !world.machines[other].is_frozen {
             let name = format!("t{round}");
             names.insert(world.submit(other, create(topic(&name, 1))), name);
+            world.submit(other, Command::AllocateProducerIds);
         }
         let pause_ms = world.random.choice([10, 30, 200, 1500]).unwrap();
         world.run_for(pause_ms);
@@ -65,6 +66,13 @@ fn run_with_faults(seed: u64) -> impl PartialEq + std::fmt::Debug {
                 // A repeat has met what the first attempt did.
                 Err(error) => assert_eq!(stored.is_some(), error.kind == TopicAlreadyExists, "{name}: {error:?}"),
             }
+        }
+    }
+    let mut first_ids = BTreeSet::new();
+    for answer in world.answers.values() {
+        if let Ok(Outcome::ProducerIds(block)) = answer {
+            assert!(first_ids.insert(block.start), "{block:?} was given out twice");
+            assert!(block.end <= image.next_producer_id(), "{block:?} is not recorded");
         }
     }
     (world.now_ms, image.to_records(), world.leaders.clone())
