@@ -5,7 +5,7 @@
 //! for their text are read here: a JAAS file, and those of config providers.
 //!
 //! To act on another key: write `acted` and a description in its row of `keys.tsv`, read it in
-//! `broker.rs`, `groups.rs` or `topic.rs`, and run `UPDATE_DOCS=1 cargo test --lib config::reference`.
+//! the file of its subject, and run `UPDATE_DOCS=1 cargo test --lib config::reference`.
 
 mod authorizer;
 mod broker;

@@ -85,12 +85,6 @@ impl TlsConfig {
         Self { dials: true, ..Self::default() }.read(named)
     }
 
-    /// The settings of a server that is no Kafka listener. `lookup` gives the full name of a key, and its value.
-    pub fn for_server<'a>(lookup: impl Fn(&str) -> Option<(String, &'a str)>) -> Result<Self, Problem> {
-        let named = |key: &str| lookup(key).map(|(name, value)| (name, Origin::Default, value));
-        Self { accepts: true, ..Self::default() }.read(named)
-    }
-
     /// A listener's own keys, or else the node's.
     pub(super) fn for_listener(
         settings: &Settings,

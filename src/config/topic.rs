@@ -71,7 +71,6 @@ pub struct TopicConfig {
     pub compression_type: CompressionType,
     /// -1 is the library's default level.
     pub compression_gzip_level: i32,
-    pub compression_lz4_level: i32,
     pub compression_zstd_level: i32,
     pub max_message_bytes: usize,
     pub max_decompressed_message_bytes: usize,
@@ -226,7 +225,6 @@ impl TopicValues {
             },
             segment_bytes: self.get(segment_key),
             compression_gzip_level: self.get("compression.gzip.level"),
-            compression_lz4_level: self.get("compression.lz4.level"),
             compression_zstd_level: self.get("compression.zstd.level"),
             max_message_bytes: self.get("max.message.bytes"),
             max_decompressed_message_bytes: self.get("max.decompressed.message.bytes"),
