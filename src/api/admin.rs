@@ -1,4 +1,4 @@
-//! What the requests that describe and change topics have in common.
+//! What the administrative requests share: rights to settings, wire forms and refusals.
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{BrokerId, TopicName};
@@ -73,6 +73,11 @@ pub fn missing_topic(name: &str) -> ApiError {
 
 pub fn invalid_request(message: impl Into<std::borrow::Cow<'static, str>>) -> ApiError {
     ApiError::new(ResponseError::InvalidRequest, message)
+}
+
+/// Refuses a kind of resource that has no settings here.
+pub fn without_settings(kind: i8) -> ApiError {
+    invalid_request(format!("Only topics and brokers have settings, not resources of type {kind}."))
 }
 
 /// Refuses the name of a broker's resource unless it is this broker's id.

@@ -92,7 +92,7 @@ fn topic_edit((kind, name): Resource<'_>, edit: ConfigEdit) -> Result<TopicEdit,
     match kind {
         RESOURCE_TOPIC if name.is_empty() => Err(invalid_request("Name a topic: their defaults are the broker's.")),
         RESOURCE_TOPIC => Ok(TopicEdit { name: name.to_string(), edit }),
-        _ => Err(invalid_request(format!("Only topics and brokers have settings, not resources of type {kind}."))),
+        _ => Err(admin::without_settings(kind)),
     }
 }
 

@@ -65,9 +65,7 @@ fn entries(context: &Context, kind: i8, name: &str) -> Result<Vec<ConfigEntry>, 
         }
         RESOURCE_BROKER => admin::check_own_id(context, name).map(|_| config.describe_broker()),
         RESOURCE_LOGGER => loggers::describe(context, name),
-        _ => {
-            Err(admin::invalid_request(format!("Only topics and brokers have settings, not resources of type {kind}.")))
-        }
+        _ => Err(admin::without_settings(kind)),
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicName};
 
@@ -30,9 +29,7 @@ pub async fn handle(context: &Context, request: ElectLeadersRequest) -> ElectLea
             let command = Command::ElectLeaders { is_unclean: kind == UNCLEAN, partitions };
             context.submit_within(command, request.timeout_ms).await
         }
-        (_, other) => {
-            Err(ApiError::new(ResponseError::InvalidRequest, format!("There is no election of type {other}.")))
-        }
+        (_, other) => Err(admin::invalid_request(format!("There is no election of type {other}."))),
     };
 
     // Version 0 has no error code for the whole request.

@@ -1,6 +1,5 @@
 //! `ringway size`: works out a topic's partitions, or a link's socket buffers.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -98,10 +97,8 @@ pub fn run(command: &SizeCommand) -> ExitCode {
         SizeCommand::Partitions(args) => partitions(args),
         SizeCommand::Buffer(args) => Ok(Buffer::new(args.bandwidth, args.rtt, read_sysctl).to_string()),
     };
-    let write = |report: String| match io::stdout().write_all(report.as_bytes()) {
-        // A reader such as `head` may leave early, which is no failure.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(format!("cannot write the report: {error}")),
-        _ => Ok(()),
+    let write = |report: String| {
+        super::write_out(report.as_bytes()).map_err(|error| format!("cannot write the report: {error}"))
     };
     match report.and_then(write) {
         Ok(()) => ExitCode::SUCCESS,

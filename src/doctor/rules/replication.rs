@@ -9,6 +9,7 @@ use crate::doctor::clients::Link;
 use crate::doctor::finding::{Advice, Finding, Id, Severity};
 use crate::doctor::words::{count, list, percent, size, time};
 use crate::metrics::figures::FetcherFigures;
+use crate::types::NodeId;
 
 /// The network is the limit if a leader is sending for this share of the time, and each reply takes this many round
 /// trips, and this long. Shorter replies are waiting for the round trip, which larger or more fetches would hide.
@@ -100,14 +101,17 @@ fn parties<'a>(case: Case<'a>, gap: &'a Gap) -> impl Iterator<Item = &'a Chart> 
     [gap.node].into_iter().chain(gap.leaders.keys().copied()).filter_map(move |node| case.chart(node))
 }
 
+/// The advice of another finding, with the node that it is for.
+fn advice_on(node: NodeId, finding: &Finding) -> Advice {
+    let (change, command) = finding.change_and_command();
+    Advice::new(format!("On node {node}: {change}"), command)
+}
+
 fn saturated_disk(case: Case<'_>, gap: &Gap) -> Option<Cause> {
     parties(case, gap).find_map(|chart| {
         let finding = disk::saturation(chart).next()?;
-        let (node, (change, command)) = (chart.figures.node, finding.change_and_command());
-        Some((
-            format!("On node {node}, {}", finding.evidence),
-            Advice::new(format!("On node {node}: {change}"), command),
-        ))
+        let node = chart.figures.node;
+        Some((format!("On node {node}, {}", finding.evidence), advice_on(node, &finding)))
     })
 }
 
@@ -142,9 +146,8 @@ fn is_congested(link: &Link) -> bool {
 fn saturated_cpu(case: Case<'_>, gap: &Gap) -> Option<Cause> {
     parties(case, gap).filter(|chart| cpu::is_node_saturated(chart)).find_map(|chart| {
         let finding = cpu::saturation(case, chart)?;
-        let (node, (change, command)) = (chart.figures.node, finding.change_and_command());
-        let cause = format!("Node {node} is short of CPU. {}", finding.evidence);
-        Some((cause, Advice::new(format!("On node {node}: {change}"), command)))
+        let node = chart.figures.node;
+        Some((format!("Node {node} is short of CPU. {}", finding.evidence), advice_on(node, &finding)))
     })
 }
 
