@@ -6,7 +6,7 @@ use kafka_protocol::messages::metadata_response::MetadataResponseBroker;
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse, TopicName};
 use kafka_protocol::protocol::StrBytes;
 
-use super::connection::HUNG_UP;
+use super::error::HUNG_UP;
 use super::{Connection, Dialer, Error, Step};
 use crate::types::NodeId;
 

@@ -10,6 +10,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ApiVersionsRequest, RequestHeader};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 
+use super::error::{HUNG_UP, SILENT};
 use super::{Dialer, Error, Step};
 use crate::protocol::{self, Malformed};
 use crate::transport::{BlockingStream, Failure, Timed, login};
@@ -18,7 +19,6 @@ const SIZE_FIELD_BYTES: usize = size_of::<i32>();
 const REPLY_MAX_BYTES: usize = 256 << 20;
 /// The commands ask for the nodes and for one topic. Decoded, this many take at most 32 MiB.
 const REPLY_ELEMENTS_MAX: usize = 128 << 10;
-pub(super) const HUNG_UP: &str = "it closed the connection without an answer";
 /// Not zero, so that a server which is no broker is unlikely to send it back by chance.
 const FIRST_CORRELATION_ID: i32 = 0x5249_4e47;
 
@@ -213,7 +213,7 @@ impl Connection {
         match error.kind() {
             // In TLS 1.3, a client learns that its certificate is refused only after its handshake.
             _ if Failure::of(error).is_some() => Error::new(&self.address, Step::Tls, error),
-            TimedOut | WouldBlock => self.failure(format!("it did not answer within {:?}", self.dialer.timeout)),
+            TimedOut | WouldBlock => self.failure(format!("{SILENT} {:?}", self.dialer.timeout)),
             UnexpectedEof | ConnectionReset | BrokenPipe => self.failure(HUNG_UP),
             _ => self.failure(error),
         }

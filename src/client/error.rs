@@ -2,6 +2,10 @@
 
 use std::fmt;
 
+/// The causes that a caller tells from the others.
+pub(super) const HUNG_UP: &str = "it closed the connection without an answer";
+pub(super) const SILENT: &str = "it did not answer within";
+
 /// The steps from an address to a usable cluster, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
@@ -47,6 +51,10 @@ pub struct Error {
 impl Error {
     pub(super) fn new(address: &str, step: Step, cause: impl fmt::Display) -> Self {
         Self { address: address.to_owned(), step, cause: cause.to_string() }
+    }
+
+    pub fn is_timeout(&self) -> bool {
+        self.cause.starts_with(SILENT)
     }
 
     /// What to try next.

@@ -86,6 +86,7 @@ fn a_failure_names_its_step() {
 
     let silent = failure(&server(|_, _| Vec::new()), Duration::from_millis(200));
     assert_eq!((silent.step, &*silent.cause), (Step::Protocol, "it did not answer within 200ms"));
+    assert!(silent.is_timeout());
 
     assert_eq!(failure(&broker(&[]), PATIENCE).step, Step::Metadata);
 }

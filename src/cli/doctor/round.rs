@@ -35,7 +35,7 @@ impl Round {
                     Err(error) if error.step == Step::Authorization => {
                         failures.push(Failure { hint: error.hint(), error })
                     }
-                    Err(error) if error.cause.contains("did not answer") => {
+                    Err(error) if error.is_timeout() => {
                         failures.push(Failure { error, hint: "the node is very busy, or stalled: raise --timeout-ms" });
                     }
                     Err(error) => {
