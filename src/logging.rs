@@ -193,6 +193,16 @@ mod tests {
     }
 
     #[test]
+    fn every_module_of_a_logger_exists() {
+        let source = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+        let modules = LOGGERS.iter().flat_map(|(_, modules)| *modules).filter(|module| **module != REQUESTS);
+        for module in modules.filter_map(|module| module.strip_prefix("ringway::")) {
+            let path = source.join(module.replace("::", "/"));
+            assert!(path.is_dir() || path.with_extension("rs").is_file(), "{module} has moved");
+        }
+    }
+
+    #[test]
     fn json_has_no_raw_control_and_reads_back_the_same() {
         let name = "é\"\x1b\x7f\u{9b}\u{2028}";
         assert_eq!(json_string(name), r#""é\"\u001b\u007f\u009b\u2028""#);
