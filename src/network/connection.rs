@@ -14,6 +14,7 @@ use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -33,6 +34,7 @@ use crate::log::pause::Credit;
 use crate::logging;
 use crate::metrics::{self, Kind, Meter, Phase, Unsent};
 use crate::protocol::RequestHead;
+use crate::quota::Allowance;
 use crate::runtime::{self, lanes};
 use crate::security::Principal;
 use crate::security::sasl::{Server, Session};
@@ -135,21 +137,6 @@ impl Connection {
         Ok(())
     }
 
-    /// The produces before the one that waits are answered meanwhile.
-    async fn await_page_cache(&mut self) -> Result<(), Close> {
-        let mut room = pin!(self.shard.node.storage.page_cache_room());
-        poll_fn(|context| match room.as_mut().poll(context) {
-            Poll::Ready(()) => Poll::Ready(Ok(())),
-            Poll::Pending => self.poll_beside_a_wait(context),
-        })
-        .await
-    }
-
-    /// Sends the replies that are ready, and resolves only if that fails.
-    fn poll_beside_a_wait<T>(&mut self, context: &mut Context<'_>) -> Poll<Result<T, Close>> {
-        ready!(self.poll_replies(context)).map_or_else(|close| Poll::Ready(Err(close)), |()| Poll::Pending)
-    }
-
     async fn serve_next(&mut self) -> Result<(), Close> {
         let frame = poll_fn(|context| self.poll_frame(context)).await?;
         let head = RequestHead::parse(&frame).map_err(Refusal::from)?;
@@ -171,31 +158,66 @@ impl Connection {
         let read_at_us = self.activity.read_at_us.get();
         self.vitals.on_request(self.shard, &self.socket, &self.principal, &head, self.activity.last_ms.get());
         if api::is_produce(&head) {
-            self.activity.is_peer.set(false);
-            let principal = self.principal.clone();
-            if !self.shard.node.storage.admits(&mut self.credit, size_bytes) {
-                Box::pin(self.await_page_cache()).await?;
-            }
-            let mut starting = pin!(produce::start(self.shard, head, frame, read_at_us, &principal, self.peer));
-            let pending = poll_fn(|context| match metrics::during(Phase::Check, || starting.as_mut().poll(context)) {
-                Poll::Ready(started) => Poll::Ready(started.map_err(Close::from)),
-                // The memory that it waits for may be held by the produces before it, until they are answered.
-                Poll::Pending => self.poll_beside_a_wait(context),
-            });
-            let mut pending = pending.await?;
-            if let Some(allowance) = allowance {
-                // As on Apache, a produce that gets no answer is delayed only for its bytes.
-                let for_time_ms = self.shard.billing.pass_to(Some(&allowance)) * u64::from(pending.is_answered());
-                let delay_ms = allowance.spend_produced(size_bytes, runtime::now().monotonic_ms).max(for_time_ms);
-                pending.throttle(delay_ms);
-                self.mute.start(delay_ms);
-            }
-            self.vitals.batches.add(&pending.batches);
-            self.frames.has_produced |= pending.batches.count > 0;
-            self.produces.push_back(pending);
-            self.network.unanswered_produces.update(|count| count + 1);
-            return Ok(());
+            self.start_produce(head, frame, read_at_us, allowance).await
+        } else {
+            self.answer(head, frame, read_at_us, allowance).await
         }
+    }
+
+    /// Hands a produce to its owners. Its reply is sent while later requests are served.
+    async fn start_produce(
+        &mut self,
+        head: RequestHead,
+        frame: Bytes,
+        read_at_us: u64,
+        allowance: Option<Arc<Allowance>>,
+    ) -> Result<(), Close> {
+        self.activity.is_peer.set(false);
+        let (shard, principal, size_bytes) = (self.shard, self.principal.clone(), frame.len());
+        if !shard.node.storage.admits(&mut self.credit, size_bytes) {
+            let mut room = Box::pin(shard.node.storage.page_cache_room());
+            self.keep_replying(|context| room.as_mut().poll(context)).await?;
+        }
+        let mut starting = pin!(produce::start(shard, head, frame, read_at_us, &principal, self.peer));
+        // The memory that it waits for may be held by the produces before it, until they are answered.
+        let started = self.keep_replying(|context| metrics::during(Phase::Check, || starting.as_mut().poll(context)));
+        let mut pending = started.await??;
+        if let Some(allowance) = allowance {
+            // As on Apache, a produce that gets no answer is delayed only for its bytes.
+            let for_time_ms = shard.billing.pass_to(Some(&allowance)) * u64::from(pending.is_answered());
+            let delay_ms = allowance.spend_produced(size_bytes, runtime::now().monotonic_ms).max(for_time_ms);
+            pending.throttle(delay_ms);
+            self.mute.start(delay_ms);
+        }
+        self.vitals.batches.add(&pending.batches);
+        self.frames.has_produced |= pending.batches.count > 0;
+        self.produces.push_back(pending);
+        self.network.unanswered_produces.update(|count| count + 1);
+        Ok(())
+    }
+
+    /// Waits for `work`, and meanwhile sends the replies that become ready.
+    fn keep_replying<T>(
+        &mut self,
+        mut work: impl FnMut(&mut Context<'_>) -> Poll<T>,
+    ) -> impl Future<Output = Result<T, Close>> {
+        poll_fn(move |context| {
+            if let Poll::Ready(done) = work(context) {
+                return Poll::Ready(Ok(done));
+            }
+            ready!(self.poll_replies(context))?;
+            Poll::Pending
+        })
+    }
+
+    /// Answers any request but a produce, after all that came before it.
+    async fn answer(
+        &mut self,
+        head: RequestHead,
+        frame: Bytes,
+        read_at_us: u64,
+        allowance: Option<Arc<Allowance>>,
+    ) -> Result<(), Close> {
         let RequestHead { api_key, version, .. } = head;
         let request = api::Request::detach(head, frame);
         poll_fn(|context| self.poll_answered(context)).await?;
