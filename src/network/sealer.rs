@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_lite::FutureExt;
 
 use super::Close;
-use super::sender::advance;
+use super::sender::{advance, check_lease};
 use super::watchdog::Activity;
 use crate::log::Piece;
 use crate::runtime::{self, Permit, Pool, file};
@@ -114,11 +114,6 @@ fn gather<'a>(pieces: &'a VecDeque<Piece>, buffer: &'a mut [u8]) -> Result<&'a [
         }
     }
     Ok(&buffer[..filled_bytes])
-}
-
-/// Called after a read, since a truncation revokes its leases before it changes the file.
-fn check_lease(piece: &Piece) -> Result<(), Close> {
-    if matches!(piece, Piece::File { lease, .. } if lease.is_revoked()) { Err(Close::Revoked) } else { Ok(()) }
 }
 
 fn pause() -> Wait {

@@ -26,9 +26,7 @@ pub fn poll_send(
         return activity.sealer.borrow_mut().poll_send(context, stream, pieces, activity);
     };
     while !pieces.is_empty() {
-        if matches!(&pieces[0], Piece::File { lease, .. } if lease.is_revoked()) {
-            return Poll::Ready(Err(Close::Revoked));
-        }
+        check_lease(&pieces[0])?;
         let sent = match try_send(socket, pieces) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 activity.on_send_blocked();
@@ -71,6 +69,11 @@ fn poll_send_first_byte(context: &mut Context<'_>, socket: &mut Socket, piece: &
         }
     }
     socket.poll_write(context, &first)
+}
+
+/// A truncation revokes its leases before it changes the file, so whoever copies a range checks after the read.
+pub(super) fn check_lease(piece: &Piece) -> Result<(), Close> {
+    if matches!(piece, Piece::File { lease, .. } if lease.is_revoked()) { Err(Close::Revoked) } else { Ok(()) }
 }
 
 pub(super) fn advance(pieces: &mut VecDeque<Piece>, mut sent_bytes: usize) {
