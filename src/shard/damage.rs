@@ -105,13 +105,9 @@ impl InSync {
     }
 
     async fn ask_first(&mut self, offset: Offset, max_bytes: usize) -> Result<Bytes, PeerError> {
-        let node = self.shard.node;
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
-            None => {
-                let endpoint = self.shard.peer_endpoint(self.nodes[0])?;
-                Connection::open(&endpoint, &node.config, node.memory.from_peers).await?
-            }
+            None => self.shard.connect_to(self.nodes[0]).await?,
         };
         let batches = fetch::committed(&mut connection, self.partition, self.leader_epoch, offset, max_bytes).await?;
         self.connection = Some(connection);

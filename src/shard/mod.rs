@@ -57,8 +57,8 @@ use crate::config::BrokerConfig;
 use crate::doctor::Observer;
 use crate::log::recovery::Recovered;
 use crate::metadata::Endpoint;
-use crate::peer::PeerError;
 use crate::peer::transactions::{Delivery, Inquiry};
+use crate::peer::{Connection, PeerError};
 use crate::record::Checker;
 use crate::runtime::lanes::{self, Doorbell, ShardId};
 use crate::runtime::{Notify, Turns};
@@ -176,6 +176,10 @@ impl Shard {
         let (view, listener) = (self.view(), &self.node.config.replication.listener);
         let endpoint = view.image.broker(node).and_then(|broker| broker.endpoint(listener));
         endpoint.cloned().ok_or_else(|| PeerError::NoEndpoint(listener.clone()))
+    }
+
+    async fn connect_to(&self, peer: NodeId) -> Result<Connection, PeerError> {
+        Connection::open(&self.peer_endpoint(peer)?, &self.node.config, self.node.memory.from_peers).await
     }
 
     pub fn checker(&self) -> RefMut<'_, Checker> {

@@ -18,7 +18,7 @@ use crate::shard::{Owner, Partition, Shard};
 use crate::transaction::{Claim, Decision, Producer};
 
 pub struct Groups {
-    pub(super) coordinator: Coordinator,
+    coordinator: Coordinator,
     effects: Effects,
 }
 
@@ -109,6 +109,11 @@ impl Host<Groups> {
         });
     }
 
+    /// `None` while its coordinator is not running.
+    pub(super) fn consult<T>(&self, ask: impl FnOnce(&Coordinator) -> Option<T>) -> Option<T> {
+        self.peek(|groups| ask(&groups.coordinator)).flatten()
+    }
+
     pub(super) fn on_topics_changed(&self, any_deleted: bool) {
         self.change(|groups| groups.coordinator.on_topics_changed(any_deleted));
     }
@@ -158,11 +163,10 @@ impl Shard {
     /// The groups of this shard's coordinators that fit in `room_bytes`, and whether any did not.
     pub(in crate::shard) async fn group_standings(&self, mut room_bytes: usize) -> (Vec<Standing>, bool) {
         let (mut standings, mut is_cut) = (Vec::new(), false);
-        let hosts: Vec<_> = self.groups.by_partition.borrow().values().cloned().collect();
-        for host in hosts {
+        for host in self.groups.all() {
             let mut after = None;
             while let Some((id, standing)) =
-                host.peek(|groups| groups.coordinator.next_standing(after.as_ref(), &mut room_bytes)).flatten()
+                host.consult(|coordinator| coordinator.next_standing(after.as_ref(), &mut room_bytes))
             {
                 (after, is_cut) = (Some(id), is_cut || standing.is_none());
                 standings.extend(standing);

@@ -86,6 +86,10 @@ impl<M: Machine> Hosts<M> {
         self.by_partition.borrow().get(&id).cloned()
     }
 
+    fn all(&self) -> Vec<Rc<Host<M>>> {
+        self.by_partition.borrow().values().cloned().collect()
+    }
+
     fn room_bytes(&self, shard: &Shard) -> usize {
         M::memory_bytes(&shard.node.config).saturating_sub(self.size_bytes.get())
     }

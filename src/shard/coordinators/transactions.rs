@@ -136,12 +136,11 @@ impl Shard {
         if now.monotonic_ms < NEXT_SEARCH_MS.get() {
             return;
         }
-        let hosts = Vec::from_iter(self.transactions.by_partition.borrow().values().cloned());
         let weigh = |host: Rc<Host<Transactions>>| {
             host.check_ready(true).ok()?;
             Some((host.peek(|it| it.coordinator.stale_bytes(now))?, host))
         };
-        let weighed = Vec::from_iter(hosts.into_iter().filter_map(weigh));
+        let weighed = Vec::from_iter(self.transactions.all().into_iter().filter_map(weigh));
         let are_many =
             weighed.iter().map(|(bytes, _)| bytes).sum::<usize>() >= self.node.config.transactions.memory_bytes / 4;
         let Some((_, host)) = weighed.into_iter().max_by_key(|(bytes, _)| *bytes).filter(|_| are_many) else {

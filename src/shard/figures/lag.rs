@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::group::Standing;
 use crate::metrics::figures::{GroupFigures, OffsetFigures, TopicFigures};
-use crate::peer::{Connection, PeerError, watermarks};
+use crate::peer::{PeerError, watermarks};
 use crate::runtime;
 use crate::shard::{Shard, View};
 use crate::types::NodeId;
@@ -84,8 +84,7 @@ impl Shard {
     }
 
     async fn ask_watermarks(&'static self, leader: NodeId, names: Vec<Name>) -> Result<Vec<Option<i64>>, PeerError> {
-        let (node, endpoint) = (self.node, self.peer_endpoint(leader)?);
-        let mut connection = Connection::open(&endpoint, &node.config, node.memory.from_peers).await?;
+        let mut connection = self.connect_to(leader).await?;
         let mut watermarks = Vec::with_capacity(names.len());
         for names in names.chunks(ASKED_MAX) {
             watermarks.extend(watermarks::ask(&mut connection, names).await?);

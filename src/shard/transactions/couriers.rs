@@ -104,10 +104,7 @@ impl<E: Errand> Route<E> {
     ) -> Result<Vec<Results>, PeerError> {
         let connection = match connection {
             Some(connection) => connection,
-            None => {
-                let endpoint = shard.peer_endpoint(self.node)?;
-                connection.insert(Connection::open(&endpoint, &shard.node.config, shard.node.memory.from_peers).await?)
-            }
+            None => connection.insert(shard.connect_to(self.node).await?),
         };
         E::read_reply(errands, connection.call(&E::request(errands), E::VERSION, Duration::ZERO, pending()).await?)
     }
