@@ -43,7 +43,7 @@ pub struct Answer {
 }
 
 impl Session {
-    pub fn request(self, config: &BrokerConfig, broker_epoch: BrokerEpoch, asks: &[Ask]) -> FetchRequest {
+    pub fn request(self, config: &BrokerConfig, broker_epoch: BrokerEpoch, wait_ms: u64, asks: &[Ask]) -> FetchRequest {
         let clamped = |size_bytes: usize| i32::try_from(size_bytes).unwrap_or(i32::MAX);
         let partition = |Ask { partition, position, max_bytes }: &Ask| {
             FetchPartition::default()
@@ -61,7 +61,7 @@ impl Session {
         let replica = ReplicaState::default().with_replica_id(BrokerId(config.node_id.0));
         FetchRequest::default()
             .with_replica_state(replica.with_replica_epoch(broker_epoch.0))
-            .with_max_wait_ms(clamped(config.replication.fetch_wait_max_ms as usize))
+            .with_max_wait_ms(clamped(wait_ms as usize))
             .with_min_bytes(clamped(config.replication.fetch_min_bytes))
             .with_max_bytes(clamped(config.replication.fetch_response_max_bytes))
             .with_session_id(self.id)

@@ -129,10 +129,6 @@ impl Follower {
         self.leader
     }
 
-    pub fn epoch(&self) -> LeaderEpoch {
-        self.epoch
-    }
-
     pub fn position(&self, log: LocalLog<'_>) -> FetchPosition {
         // The newest epoch may be one in which this replica led and wrote nothing, so go by the last record.
         let last_epoch = log.epochs.epoch_at(log.end_offset + -1).filter(|_| log.end_offset > log.start_offset);

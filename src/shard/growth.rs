@@ -22,7 +22,7 @@ const BATCHES_MAX: usize = 4;
 impl Shard {
     /// The first shard speaks for the node.
     pub(super) fn warn_of_moved_keys(&self, before: &View, update: &Update) {
-        if self.id != ShardId(0) {
+        if self.id != ShardId::FIRST {
             return;
         }
         let mut grown = Vec::new();

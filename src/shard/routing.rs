@@ -9,6 +9,7 @@ use super::{Owner, Partition, Shard};
 use crate::metrics::{self, Phase};
 use crate::runtime::lanes::ShardId;
 use crate::runtime::{self, oneshot};
+use crate::types::PartitionId;
 
 /// The parts of a request, grouped by the shard that they go to.
 pub struct ByShard<T>(SmallVec<[(ShardId, Vec<T>); 2]>);
@@ -107,7 +108,7 @@ impl Shard {
     }
 
     /// A partition of this shard that can be read.
-    pub(super) fn serving(&self, id: crate::types::PartitionId) -> Result<Rc<Partition>, ResponseError> {
+    pub(super) fn serving(&self, id: PartitionId) -> Result<Rc<Partition>, ResponseError> {
         Some(self.partition(id)?)
             .filter(|partition| !partition.log.is_offline())
             .ok_or(ResponseError::KafkaStorageError)

@@ -1,4 +1,4 @@
-//! A shard's periodic work: retention, expiry of producers, idle files and checkpoints.
+//! A shard's periodic work: retention, expiry of producers, idle files, checkpoints and the watch on the clock.
 
 use std::cell::Cell;
 use std::time::Duration;

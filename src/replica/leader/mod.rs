@@ -153,10 +153,6 @@ impl Leader {
         self.advance_high_watermark();
     }
 
-    pub fn epoch(&self) -> LeaderEpoch {
-        self.epoch
-    }
-
     pub fn high_watermark(&self) -> Offset {
         self.high_watermark
     }

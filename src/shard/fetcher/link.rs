@@ -104,7 +104,7 @@ async fn serve(node: &'static Node, endpoint: &Endpoint, mailbox: &Mailbox, wait
         // An operator who asks for full fetches would not get them with a short wait.
         let is_short = had_records && replication.fetch_min_bytes <= 1;
         let wait_ms = replication.fetch_wait_max_ms.min(if is_short { WATERMARK_WAIT_MS } else { u64::MAX });
-        let request = session.request(&node.config, node.broker_epoch, &asks).with_max_wait_ms(wait_ms as i32);
+        let request = session.request(&node.config, node.broker_epoch, wait_ms, &asks);
         let wait = Duration::from_millis(wait_ms);
         let hurried = mailbox.wait(waiter, |mail| mail.is_hurried.then_some(()));
         let reply = connection.call(&request, fetch::VERSION, wait, hurried).await;
