@@ -256,8 +256,8 @@ def fetch_offset(client, group, topic):
     return reply if reply.error_code else reply.topics[0].partitions[0]
 
 
-def offset_entries(topic, offset):
-    partitions = [{"partition_index": 0, "committed_offset": offset}]
+def offset_entries(topic, offset, partition=0):
+    partitions = [{"partition_index": partition, "committed_offset": offset}]
     return [{"name": topic.name, "partitions": partitions}]
 
 
@@ -278,17 +278,20 @@ class Committer(WireWorker):
         time.sleep(0.02)
 
     def fetch_and_commit(self, client):
-        fetched = fetch_offset(client, self.group, self.topic)
+        # A node that wakes from a pause may answer before it hears that it was replaced. One that
+        # takes a commit has all that came before it.
+        proof = self.commit(client, 0, partition=1)
+        fetched = proof if proof.error_code else fetch_offset(client, self.group, self.topic)
         if fetched.error_code:
             return fetched
-        reading = self.acknowledged, fetched.committed_offset, self.sent
+        self.readings.append((self.acknowledged, fetched.committed_offset, self.sent))
         self.sent = next(self.numbers)
-        topics = offset_entries(self.topic, self.sent)
-        reply = client.call("OffsetCommit", 8, group_id=self.group, topics=topics)
-        (answer,) = reply.topics[0].partitions
-        # A node that wakes from a pause may answer before it hears that it was replaced. The commit
-        # shows that this one was not.
+        answer = self.commit(client, self.sent)
         if answer.error_code == 0:
-            self.readings.append(reading)
             self.acknowledged, self.progress = self.sent, self.progress + 1
         return answer
+
+    def commit(self, client, offset, partition=0):
+        topics = offset_entries(self.topic, offset, partition)
+        reply = client.call("OffsetCommit", 8, group_id=self.group, topics=topics)
+        return reply.topics[0].partitions[0]
