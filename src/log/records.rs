@@ -6,11 +6,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::{Buf, Bytes};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::file::SegmentFile;
-use crate::record;
+use crate::record::{self, PREFIX_BYTES};
+use crate::runtime::file::read_cached;
 use crate::types::Offset;
+
+/// Every page and folio ends at a multiple of this.
+const PAGE_MIN_BYTES: u64 = 4096;
 
 /// Holds until its log is cut. A range that was found before then may have other bytes since.
 #[derive(Clone, Default)]
@@ -39,6 +43,27 @@ pub enum Piece {
 }
 
 impl Piece {
+    /// Whole batches that are in the page cache, as a range of their file.
+    ///
+    /// A socket holds the pages that were sent from it, and a cut zeroes the rest of the page in which it falls. No
+    /// checksum would show that of a base offset, and a follower cuts its log back to the first that it gets. So a
+    /// first prefix that spans two pages is copied.
+    pub(super) fn lend(
+        file: &Arc<SegmentFile>,
+        lease: &Lease,
+        position: u64,
+        size_bytes: usize,
+    ) -> io::Result<SmallVec<[Self; 1]>> {
+        let mut range = Self::File { file: file.clone(), lease: lease.clone(), position, size_bytes };
+        if position % PAGE_MIN_BYTES + PREFIX_BYTES as u64 <= PAGE_MIN_BYTES {
+            return Ok(smallvec![range]);
+        }
+        let mut prefix = vec![0; PREFIX_BYTES];
+        read_cached(&**file, &mut prefix, position)?;
+        range.advance(PREFIX_BYTES);
+        Ok(smallvec![Self::Memory(prefix.into()), range])
+    }
+
     pub fn len(&self) -> usize {
         match self {
             Self::Memory(bytes) => bytes.len(),

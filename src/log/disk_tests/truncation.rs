@@ -1,5 +1,10 @@
+use std::io::{ErrorKind, Read};
+use std::os::unix::net::UnixStream;
+
 use super::*;
+use crate::log::records::{Lease, Piece};
 use crate::log::truncation::{self, Job, Kept};
+use crate::record::verify_stored;
 
 /// Cuts with nothing in memory, so that the index and the producers come from the files.
 pub(super) fn truncate(log: &TestLog, offset: Offset) -> truncation::Truncated {
@@ -20,6 +25,40 @@ fn a_truncated_log_is_as_if_the_rest_had_never_been_written() {
         let recovered = log.assert_recovers(offset as usize / 2);
         assert_eq!(truncated.index, recovered.active_index, "{offset}");
         assert_eq!((truncated.producers, truncated.tail), (recovered.producers, recovered.active_tail), "{offset}");
+    }
+}
+
+#[test]
+fn a_batch_that_is_cut_while_in_a_socket_does_not_arrive_sound_with_another_offset() {
+    const BLOCK_BYTES: usize = 4096;
+    for bytes_in_first_page in 1..=20 {
+        let log = TestLog::new(IoMode::PageCache);
+        let mut builder = BatchBuilder::new(Codec::None).assigned(Offset(0x0102_0304), LeaderEpoch(1));
+        builder.push(0, None, Some(&[b'v'; 500]), &[]);
+        let (batch, position) = (builder.finish(), BLOCK_BYTES - bytes_in_first_page);
+        // Small writes, so that the two pages are not one folio.
+        let mut writer = fs::OpenOptions::new().append(true).open(log.active_path()).unwrap();
+        [&vec![1; position], &batch[..]].concat().chunks(BLOCK_BYTES).for_each(|it| writer.write_all(it).unwrap());
+
+        let file = Arc::new(log.active_file());
+        let pieces = match Piece::lend(&file, &Lease::default(), position as u64, batch.len()) {
+            // A filesystem that cannot promise not to wait leaves the read to a helper thread, which copies.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => continue,
+            lent => lent.unwrap(),
+        };
+        let (mut leader, mut follower) = UnixStream::pair().unwrap();
+        for piece in pieces {
+            match piece {
+                Piece::Memory(bytes) => leader.write_all(&bytes).unwrap(),
+                Piece::File { file, mut position, size_bytes, .. } => {
+                    assert_eq!(rustix::fs::sendfile(&leader, &*file, Some(&mut position), size_bytes), Ok(size_bytes));
+                }
+            }
+        }
+        file.cut(position as u64).unwrap();
+        let mut received = vec![0; batch.len()];
+        follower.read_exact(&mut received).unwrap();
+        assert!(received == batch || verify_stored(&received).is_err(), "{bytes_in_first_page}");
     }
 }
 

@@ -238,20 +238,20 @@ impl Log {
         };
         let size_bytes = (end - position) as usize;
         let memory = (size_bytes <= COPY_MAX_BYTES).then(|| wanted.memory.try_reserve_spare(size_bytes));
-        let piece = match memory.flatten() {
+        let pieces = match memory.flatten() {
             Some(permit) => {
                 let mut copy = vec![0; size_bytes];
                 file::read_cached(&**file, &mut copy, position)?;
-                Piece::Memory(Permit::attach(permit, copy))
+                smallvec![Piece::Memory(Permit::attach(permit, copy))]
             }
             None if self.may_lend_file() && file::is_cached(&**file, position, size_bytes as u64) => {
-                Piece::File { file: file.clone(), lease: lease.clone(), position, size_bytes }
+                Piece::lend(file, lease, position, size_bytes)?
             }
             None => return Err(io::ErrorKind::WouldBlock.into()),
         };
         Ok(Records {
-            file_end_bound: matches!(piece, Piece::File { .. }).then(|| index.offset_bound(end)),
-            pieces: smallvec![piece],
+            file_end_bound: matches!(pieces.last(), Some(Piece::File { .. })).then(|| index.offset_bound(end)),
+            pieces,
             first_batch_bytes,
             has_more: end < written_bytes,
             is_backlog: false,
