@@ -114,7 +114,8 @@ fn recover() -> Option<Recovered> {
         let overrides = [("index.interval.bytes".into(), INTERVAL_BYTES.to_string())].into();
         Held { config: Arc::new(CONFIG.topic_config(&overrides).unwrap()), is_replicated: false }
     });
-    recover_all(std::slice::from_ref(&FOLDER), 1, 0, |_, _| Some(HELD.clone()), |_| Ok(())).ok()?.remove(&PARTITION)
+    let held = |_: &str, _| Some(HELD.clone());
+    recover_all(std::slice::from_ref(&FOLDER), 1, 0, usize::MAX, held, |_| Ok(())).ok()?.remove(&PARTITION)
 }
 
 fn lay_out(input: &[u8]) {

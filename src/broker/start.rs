@@ -18,7 +18,7 @@ use crate::http::{Site, Stage};
 use crate::log::folder::Folders;
 use crate::log::moving;
 use crate::log::recovery::Recovered;
-use crate::log::startup::{Held, Losses, RecoveryError, recover_within};
+use crate::log::startup::{Held, Losses, RecoveryError, recover_all};
 use crate::log::storage::{Limits, Storage};
 use crate::metadata::Image;
 use crate::network::{self, Census};
@@ -135,7 +135,7 @@ fn recover(
         Some(Held { config: topic.config.clone(), is_replicated: partition.replicas.len() > 1 })
     };
     let producers_max = config.producer_memory_bytes / PRODUCER_CHARGE_BYTES * plan.shard_cpus.len();
-    Ok(recover_within(&folders.data, threads, runtime::now().wall_ms, producers_max, held, report)?)
+    Ok(recover_all(&folders.data, threads, runtime::now().wall_ms, producers_max, held, report)?)
 }
 
 /// Waits until the controller no longer takes these replicas for complete. The broker is still fenced meanwhile.

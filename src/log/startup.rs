@@ -64,20 +64,10 @@ struct Opened<'a> {
 /// metadata behind it must be up to date. A partition that was never written has no folder, and so no result.
 ///
 /// The losses given to `report` may include partitions that were deleted or moved away just before a crash.
-pub fn recover_all(
-    folders: &[Arc<Folder>],
-    threads: usize,
-    now_wall_ms: i64,
-    held: impl Fn(&str, PartitionId) -> Option<Held> + Sync,
-    report: impl FnOnce(Losses) -> Result<(), RecoveryError>,
-) -> Result<BTreeMap<PartitionId, Recovered>, RecoveryError> {
-    recover_within(folders, threads, now_wall_ms, usize::MAX, held, report)
-}
-
-/// As [`recover_all`]. Once it has found `producers_max` producers, each further log keeps only its share of that many.
 ///
-/// A replay brings back those that were forgotten for lack of memory, and must not keep the node from starting.
-pub fn recover_within(
+/// Once it has found `producers_max` producers, each further log keeps only its share of that many. A replay brings
+/// back those that were forgotten for lack of memory, and must not keep the node from starting.
+pub fn recover_all(
     folders: &[Arc<Folder>],
     threads: usize,
     now_wall_ms: i64,

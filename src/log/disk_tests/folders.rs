@@ -161,7 +161,7 @@ fn a_start_finishes_deletions_and_sets_strays_aside() {
     fs::create_dir(root.path().join("unborn-0")).unwrap();
 
     let held = |name: &str, _| name.starts_with("known").then(Held::default);
-    assert_eq!(recover_all(&[folder], 4, NOW_MS, held, |_| Ok(())).unwrap().len(), known.len());
+    assert_eq!(recover_all(&[folder], 4, NOW_MS, usize::MAX, held, |_| Ok(())).unwrap().len(), known.len());
     let mut others = names_in(root.path());
     others.retain(|name| !name.starts_with("known"));
     assert_eq!(others, ["notes-1", "ringway.identity", &format!("stray-0.{}-stray", stray.id.topic)]);
@@ -174,7 +174,7 @@ fn a_partition_in_two_folders_stops_the_start() {
     let dir = new_partition(&folders[0], "orders");
     dir.create().unwrap();
     PartitionDir { folder: Arc::clone(&folders[1]), ..dir }.create().unwrap();
-    let outcome = recover_all(&folders, 2, NOW_MS, |_, _| Some(Held::default()), |_| Ok(()));
+    let outcome = recover_all(&folders, 2, NOW_MS, usize::MAX, |_, _| Some(Held::default()), |_| Ok(()));
     assert!(matches!(outcome, Err(RecoveryError::Duplicate(..))));
 }
 
@@ -194,7 +194,8 @@ fn lost_logs_are_reported_at_every_start_until_a_report_succeeds() {
             reported = losses;
             outcome
         };
-        let found = recover_all(std::slice::from_ref(&folder), 1, NOW_MS, |_, _| Some(held.clone()), report);
+        let found =
+            recover_all(std::slice::from_ref(&folder), 1, NOW_MS, usize::MAX, |_, _| Some(held.clone()), report);
         (found.ok().map(|found| found.len()), reported)
     };
     let losses = Losses::from([(gone.id, Loss::Disk), (bare.id, Loss::Disk), (short.id, Loss::Tail)]);

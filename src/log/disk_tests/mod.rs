@@ -198,7 +198,10 @@ impl TestLog {
         let config = Arc::new(TopicConfig { index_interval_bytes: INTERVAL_BYTES, ..TopicConfig::default() });
         let folders = [Arc::clone(&self.dir.folder)];
         let held = Held { config, is_replicated: false };
-        recover_all(&folders, 1, NOW_MS, |_, _| Some(held.clone()), |_| Ok(())).unwrap().remove(&self.dir.id).unwrap()
+        recover_all(&folders, 1, NOW_MS, usize::MAX, |_, _| Some(held.clone()), |_| Ok(()))
+            .unwrap()
+            .remove(&self.dir.id)
+            .unwrap()
     }
 
     /// Recovers, and checks the files and all the state against a log of only the first `batches`.

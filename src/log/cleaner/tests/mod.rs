@@ -106,7 +106,7 @@ impl TestLog {
     fn recover(&self) -> Recovered {
         let folders = [self.dir.folder.clone()];
         let held = Held { config: self.config.clone(), is_replicated: false };
-        recover_all(&folders, 1, self.now_ms, |_, _| Some(held.clone()), |_| Ok(()))
+        recover_all(&folders, 1, self.now_ms, usize::MAX, |_, _| Some(held.clone()), |_| Ok(()))
             .unwrap()
             .remove(&self.dir.id)
             .unwrap()
