@@ -92,9 +92,9 @@ impl PartitionDir {
         std::fs::remove_dir_all(self.folder.path.join(doomed))
     }
 
-    /// Removes the oldest segment and its indexes. Whoever has the segment open can still read it.
-    pub fn delete_segment(&self, base_offset: Offset) -> io::Result<()> {
-        if_present(self.open())?.map_or(Ok(()), |directory| remove_oldest_segment(&directory, base_offset))
+    /// Removes the oldest segments, in ascending order, and their indexes. Whoever has one open can still read it.
+    pub fn delete_segments(&self, bases: &[Offset]) -> io::Result<()> {
+        if_present(self.open())?.map_or(Ok(()), |directory| remove_oldest_segments(&directory, bases))
     }
 
     /// Makes durable the folder itself, its topic id and the names of its segments.
@@ -166,12 +166,14 @@ pub(super) fn remove_segment(directory: &Directory, base_offset: Offset) -> io::
     remove_indexes(directory, base_offset)
 }
 
-/// Durably, since a power cut that brought it back and not the next one would leave a gap in the log.
-pub(super) fn remove_oldest_segment(directory: &Directory, base_offset: Offset) -> io::Result<()> {
-    // The name of the segment that follows may be unsynced, and after a kill, so may the removal before this one.
+/// Oldest first and each durably, since a power cut that brought one back and not the next would leave a gap in the log.
+pub(super) fn remove_oldest_segments(directory: &Directory, bases: &[Offset]) -> io::Result<()> {
+    if bases.is_empty() {
+        return Ok(());
+    }
+    // The name of the segment that follows may be unsynced, and after a kill, so may the removal before these.
     directory.sync()?;
-    remove_segment(directory, base_offset)?;
-    directory.sync()
+    bases.iter().try_for_each(|base| remove_segment(directory, *base).and_then(|()| directory.sync()))
 }
 
 pub(super) fn remove_indexes(directory: &Directory, base_offset: Offset) -> io::Result<()> {

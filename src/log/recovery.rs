@@ -21,7 +21,7 @@ use super::file::{FOLIO_BYTES, FileStatus, SegmentFile};
 use super::index::{Extent, SegmentIndex, TimeEntry};
 use super::index_files::Summary;
 use super::names::FileKind;
-use super::partition_dir::{Listing, PartitionDir, remove_indexes, remove_oldest_segment, remove_segment};
+use super::partition_dir::{Listing, PartitionDir, remove_indexes, remove_oldest_segments, remove_segment};
 use super::seal::close_segment;
 use super::snapshot::Snapshot;
 use super::walk::{Checksums, Flaw, WINDOW_MIN_BYTES, Walk};
@@ -169,9 +169,7 @@ impl Recovery<'_> {
     /// Replaces all segments by an empty one, so that the offsets below `offset` are not handed out again.
     fn restart_at(&mut self, offset: Offset) -> io::Result<()> {
         self.directory.open_file(&FileKind::Log.name(offset), OFlags::WRONLY | OFlags::CREATE)?;
-        for base_offset in std::mem::replace(&mut self.listing.segments, vec![offset]) {
-            remove_oldest_segment(&self.directory, base_offset)?;
-        }
+        remove_oldest_segments(&self.directory, &std::mem::replace(&mut self.listing.segments, vec![offset]))?;
         if offset > Offset(0) { self.dir.sync_names(&self.directory) } else { Ok(()) }
     }
 
@@ -235,9 +233,9 @@ impl Recovery<'_> {
                 segments.push(segment.summarize(scanned.index.extent));
             } else if next_base <= self.checkpoint.start_offset {
                 // All that it lost had been deleted, so the later segments still hold a prefix of the log.
-                for base_offset in self.listing.segments.drain(..=std::mem::take(&mut segments).len()) {
-                    remove_oldest_segment(&self.directory, base_offset)?;
-                }
+                let deleted: Vec<_> = self.listing.segments.drain(..=segments.len()).collect();
+                remove_oldest_segments(&self.directory, &deleted)?;
+                segments.clear();
             } else {
                 self.remove_segments_after(segments.len(), scanned.index.next_offset())?;
                 break (segment, scanned);

@@ -140,7 +140,7 @@ fn late_work_for_an_earlier_life_leaves_the_new_one_alone() {
     current.create().unwrap();
 
     assert_eq!(SegmentFile::create(&earlier, Offset(9)).unwrap_err().kind(), std::io::ErrorKind::NotFound);
-    earlier.delete_segment(Offset(0)).unwrap();
+    earlier.delete_segments(&[Offset(0)]).unwrap();
     for _ in 0..2 {
         earlier.delete().unwrap();
     }

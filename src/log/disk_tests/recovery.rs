@@ -240,9 +240,7 @@ fn data_far_beyond_a_hole_is_not_taken_for_padding() {
 fn producers_outlive_the_segments_that_held_their_batches() {
     let mut log = TestLog::with_segments(IoMode::PageCache, 3);
     log.roll();
-    for base in [0, 8, 16] {
-        log.dir.delete_segment(Offset(base)).unwrap();
-    }
+    log.dir.delete_segments(&[0, 8, 16].map(Offset)).unwrap();
     let recovered = log.recover();
     assert_eq!((recovered.start_offset, recovered.next_offset), (Offset(24), Offset(24)));
     assert_eq!(recovered.producers, log.state_after(12).0);

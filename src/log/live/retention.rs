@@ -46,10 +46,9 @@ impl Log {
             let count = state.place_of(kept_base);
             state.segments.drain(..count).collect()
         };
-        let dir = self.dir.now();
-        let delete = move || {
-            removed.into_iter().try_for_each(|segment| with_descriptors(|| dir.delete_segment(segment.base_offset)))
-        };
+        let (dir, bases) = (self.dir.now(), Vec::from_iter(removed.iter().map(|segment| segment.base_offset)));
+        // The last close of an unlinked file frees its blocks, which is too slow for a shard.
+        let delete = move || with_descriptors(|| dir.delete_segments(&bases)).map(|()| drop(removed));
         self.keep_up("deleting a segment in", delete).await?;
         self.forget_aborts(kept_base).await
     }
