@@ -28,7 +28,7 @@ pub(super) const FOLIO_BYTES: u64 = 64 << 10;
 pub struct SegmentFile {
     file: File,
     /// The folder's block size in direct mode, and otherwise 1.
-    alignment_bytes: usize,
+    pub(super) alignment_bytes: usize,
     _slot: Option<Slot>,
 }
 
@@ -114,6 +114,17 @@ impl SegmentFile {
             }
         }
         Ok(start + lead_bytes.min(filled)..start + filled.min(lead_bytes + length))
+    }
+
+    /// How much of its first `size_bytes` lies in a partial block, which a direct write there must repeat.
+    pub(super) fn tail_bytes(&self, size_bytes: u64) -> usize {
+        (size_bytes % self.alignment_bytes as u64) as usize
+    }
+
+    /// Reads the bytes that [`tail_bytes`](Self::tail_bytes) counts.
+    pub(super) fn read_tail(&self, size_bytes: u64) -> io::Result<Bytes> {
+        let tail_bytes = self.tail_bytes(size_bytes);
+        self.read_at(size_bytes - tail_bytes as u64, tail_bytes)
     }
 
     /// Whether nothing but zeros lies from `position` on. It does not read blocks that were only allocated.

@@ -21,7 +21,6 @@ use super::folder::Folder;
 use super::names::{self, FileKind};
 use super::partition_dir::{Listing, PartitionDir, set_aside};
 use super::startup::RecoveryError;
-use crate::config::IoMode;
 use crate::types::{Offset, PartitionId, TopicId};
 
 /// The most that is read at once.
@@ -137,9 +136,7 @@ impl FutureDir {
         self.copy_others()?;
         let (folder, directory) = (&self.target.folder, Directory::open(&self.path())?);
         let (&base, &size_bytes) = goal.segments.last_key_value().expect("a log that has a folder has a segment");
-        let tail_bytes = if folder.io_mode == IoMode::Direct { size_bytes as usize % folder.block_bytes } else { 0 };
-        let last = SegmentFile::open_in(folder, &directory, base, OFlags::empty())?;
-        let tail = last.read_at(size_bytes - tail_bytes as u64, tail_bytes)?;
+        let tail = SegmentFile::open_in(folder, &directory, base, OFlags::empty())?.read_tail(size_bytes)?;
         directory.sync().map(|()| tail)
     }
 

@@ -325,11 +325,10 @@ impl Recovery<'_> {
             replay.apply(header, marker, written_ms)
         })?;
 
-        let (folder, end) = (&self.dir.folder, walk.position());
-        let tail_bytes = if folder.io_mode == IoMode::Direct { end as usize % folder.block_bytes } else { 0 };
-        let tail = match tail_bytes {
+        let end = walk.position();
+        let tail = match segment.file.tail_bytes(end) {
             0 => Bytes::new(),
-            _ => Bytes::copy_from_slice(&walk.bytes_at(end - tail_bytes as u64, tail_bytes)?[..tail_bytes]),
+            tail_bytes => Bytes::copy_from_slice(&walk.bytes_at(end - tail_bytes as u64, tail_bytes)?[..tail_bytes]),
         };
         Ok((Scanned { index, flaw, tail }, end))
     }

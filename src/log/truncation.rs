@@ -17,7 +17,6 @@ use super::names::FileKind;
 use super::partition_dir::{Listing, PartitionDir, remove_indexes, remove_segment};
 use super::scan;
 use super::snapshot::Snapshot;
-use crate::config::IoMode;
 use crate::replica::outcomes::Outcomes;
 use crate::replica::producers::Producers;
 use crate::types::Offset;
@@ -63,9 +62,8 @@ impl Job {
         scan::visit_below(&file, index.size_bytes(), size_bytes, self.offset, |header, _| {
             index.observe(header, self.interval_bytes);
         })?;
-        let (folder, kept_bytes) = (&self.dir.folder, index.size_bytes());
-        let tail_bytes = if folder.io_mode == IoMode::Direct { kept_bytes as usize % folder.block_bytes } else { 0 };
-        let tail = file.read_at(kept_bytes - tail_bytes as u64, tail_bytes)?;
+        let kept_bytes = index.size_bytes();
+        let tail = file.read_tail(kept_bytes)?;
 
         let listing = Listing::read(&directory)?;
         let (producers, outcomes) = match &self.producers {
@@ -78,7 +76,7 @@ impl Job {
         // An empty successor stands in until the cut is synced, so that a start after a kill syncs it before any append.
         let stand_in = (1..size_bytes).contains(&kept_bytes).then(|| index.next_offset());
         if let Some(offset) = stand_in {
-            SegmentFile::open_in(folder, &directory, offset, OFlags::CREATE)?;
+            SegmentFile::open_in(&self.dir.folder, &directory, offset, OFlags::CREATE)?;
         }
         file.cut(kept_bytes)?;
         file.sync()?;

@@ -5,7 +5,6 @@ use std::io::{self, IoSlice};
 use rustix::fs::{OFlags, Timespec, Timestamps, UTIME_OMIT};
 
 use super::pace::Pace;
-use crate::config::IoMode;
 use crate::log::file::SegmentFile;
 use crate::log::folder::Space;
 use crate::log::index::SegmentIndex;
@@ -55,9 +54,8 @@ impl Draft {
 
 impl Writer {
     pub fn new(draft: Draft, buffer_bytes: usize, interval_bytes: u64) -> Self {
-        let folder = &draft.dir.folder;
-        let alignment_bytes = if folder.io_mode == IoMode::Direct { folder.block_bytes } else { 1 };
-        let write_bytes = buffer_bytes.next_multiple_of(folder.block_bytes);
+        let alignment_bytes = draft.file.alignment_bytes;
+        let write_bytes = buffer_bytes.next_multiple_of(draft.dir.folder.block_bytes);
         let mut buffer = Vec::<u8>::with_capacity(write_bytes + alignment_bytes);
         let start = buffer.as_ptr().align_offset(alignment_bytes);
         buffer.resize(start, 0);
