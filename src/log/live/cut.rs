@@ -78,10 +78,8 @@ impl Log {
                     .and_then(|rewind| rewind.producers_at(offset)),
                 now_wall_ms: runtime::now().wall_ms,
             };
-            state.direct.close_file();
-            (job, state.segments.range_mut(place..).filter_map(|segment| segment.file.take()).collect::<Vec<_>>())
+            (job, state.take_files(place))
         };
-        // The last close of an unlinked file frees its blocks, which is too slow for a shard.
         let done = self.dir.disk().syncs.run(move || (with_descriptors(|| job.run()), drop(files)).0).await;
         let Truncated { index, tail, producers, outcomes } = done.map_err(|error| self.fail(&error, "truncating"))?;
 
@@ -107,7 +105,7 @@ impl Log {
         let (files, has_folder) = {
             let state = &mut *self.state.borrow_mut();
             state.write_after(&[]);
-            (state.segments.iter_mut().filter_map(|segment| segment.file.take()).collect::<Vec<_>>(), state.has_folder)
+            (state.take_files(0), state.has_folder)
         };
         if has_folder {
             let dir = self.dir.now();

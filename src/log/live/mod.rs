@@ -192,6 +192,12 @@ impl State {
         self.segments.partition_point(|segment| segment.base_offset <= offset).saturating_sub(1)
     }
 
+    /// The offset after the last batch that is written to the segment at `place`.
+    fn end_of(&self, place: usize) -> Offset {
+        let next = self.segments.get(place + 1).filter(|_| self.segments[place].base_offset < self.writing_base);
+        next.map_or(self.end_offset, |next| next.base_offset)
+    }
+
     fn segment(&mut self, base_offset: Offset) -> Option<&mut Segment> {
         let place = self.place_of(base_offset);
         Some(&mut self.segments[place]).filter(|segment| segment.base_offset == base_offset)
@@ -204,6 +210,13 @@ impl State {
     /// Tells the writer that its file is another, or was cut, and ends in the partial block `tail`.
     fn write_after(&mut self, tail: &[u8]) {
         (self.buffered, self.direct) = (BufferedWriter::default(), DirectWriter::after(tail));
+    }
+
+    /// Lets go of the open files from `place` on. A helper thread should drop them, because the last close of an
+    /// unlinked file frees its blocks, which is too slow for a shard.
+    fn take_files(&mut self, place: usize) -> Vec<Arc<SegmentFile>> {
+        self.direct.close_file();
+        self.segments.range_mut(place..).filter_map(|segment| segment.file.take()).collect()
     }
 
     fn writing(&mut self) -> &mut Segment {

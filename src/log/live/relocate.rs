@@ -283,16 +283,12 @@ impl Log {
         }
 
         let state = &mut *self.state.borrow_mut();
-        let mut files = Vec::new();
-        for segment in &mut state.segments {
-            files.extend(segment.file.take());
-            if segment.is_sealed {
-                (segment.index, segment.index_memory) = (None, None);
-            }
+        let files = state.take_files(0);
+        for segment in state.segments.iter_mut().filter(|segment| segment.is_sealed) {
+            (segment.index, segment.index_memory) = (None, None);
         }
         state.write_after(&tail);
         (state.recent, state.relocation.running) = (Recent::default(), None);
-        // The last close of an unlinked file frees its blocks, which is too slow for a shard.
         Ok(source.syncs.run(move || {
             drop(files);
             if let Err(error) = with_descriptors(|| std::fs::remove_dir_all(&doomed)) {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Log, State};
+use super::Log;
 use crate::log::damage::{Check, Damage};
 use crate::log::file::SegmentFile;
 use crate::log::names::FileKind;
@@ -44,14 +44,6 @@ pub struct DamagedSegment {
 pub(super) struct Diagnosis {
     pub damage: Damage,
     pub obstacle: Option<String>,
-}
-
-impl State {
-    /// The offset after the last batch that is written to the segment at `place`.
-    pub(super) fn end_of(&self, place: usize) -> Offset {
-        let next = self.segments.get(place + 1).filter(|_| self.segments[place].base_offset < self.writing_base);
-        next.map_or(self.end_offset, |next| next.base_offset)
-    }
 }
 
 impl Log {

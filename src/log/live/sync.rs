@@ -132,13 +132,7 @@ impl Log {
         let _turns = (self.upkeep.take().await, self.loading.take().await);
         let has_folder = self.state.borrow().has_folder;
         if has_folder {
-            let files: Vec<_> = {
-                let mut state = self.state.borrow_mut();
-                state.direct.close_file();
-                state.segments.iter_mut().filter_map(|segment| segment.file.take()).collect()
-            };
-            let dir = self.dir.now();
-            // The last close of an unlinked file frees its blocks, which is too slow for a shard.
+            let (dir, files) = (self.dir.now(), self.state.borrow_mut().take_files(0));
             let work = move || with_descriptors(|| dir.delete()).map(|()| drop(files));
             let _ = self.keep_up("deleting", work).await;
         }
