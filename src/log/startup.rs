@@ -176,6 +176,7 @@ impl<'a> Opened<'a> {
         }
         if is_replicated && !self.was_clean {
             // A kill may have caught a truncation whose removals were unsynced. They must not return behind new batches.
+            // One `syncfs` would do, but it would wait for all that the kill left in the page cache.
             directory.sync()?;
         }
         let recovery = Recovery {

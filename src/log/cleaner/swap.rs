@@ -3,7 +3,7 @@
 //! - A `.draft` counts for nothing, and recovery removes it.
 //! - Renaming it to `.swap` commits it. That name says which offsets it replaces, so recovery can finish.
 //! - The inputs' indexes are durably gone before the new segment takes the name that they describe.
-//! - The offset up to which the log is clean is the name of an empty file. Losing it only costs a longer pass.
+//! - The offset up to which the log is clean is the name of an empty file. An older name only costs a longer pass.
 
 use std::io;
 use std::ops::Range;
