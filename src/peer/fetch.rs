@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::{Connection, PeerError, Reader};
 use crate::config::BrokerConfig;
 use crate::controller::CLUSTER_PARTITIONS_MAX;
-use crate::record::{self, BatchHeader};
+use crate::record;
 use crate::replica::follower::{FetchPosition, FetchReply};
 use crate::types::{BrokerEpoch, LeaderEpoch, Offset, PartitionId, TopicId};
 
@@ -35,7 +35,7 @@ pub struct Ask {
     pub max_bytes: usize,
 }
 
-/// One partition of a reply. Its records have not been checked.
+/// One partition of a reply. Its records have not been checked, so `result` does not yet say where they start.
 pub struct Answer {
     pub partition: PartitionId,
     pub result: Result<FetchReply, ResponseError>,
@@ -149,11 +149,10 @@ fn read_answer(topic: TopicId, reply: &mut Reader) -> Result<Answer, PeerError> 
         Ok(())
     })?;
 
-    let first_offset = BatchHeader::parse(&records).ok().and_then(|first| Offset::from_wire(first.base_offset().0));
     let result = match (error, Offset::from_wire(high_watermark).zip(Offset::from_wire(start_offset))) {
         // A follower that is behind the leader's start learns from this where to begin again.
         (None | Some(ResponseError::OffsetOutOfRange), Some((high_watermark, start_offset))) => {
-            Ok(FetchReply { high_watermark, start_offset, diverging_epoch, first_offset })
+            Ok(FetchReply { high_watermark, start_offset, diverging_epoch, first_offset: None })
         }
         (Some(error), _) => Err(error),
         (None, None) => return Err(PeerError::Malformed("an offset is negative")),

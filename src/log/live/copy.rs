@@ -59,6 +59,12 @@ impl Copies {
     pub fn size_bytes(&self) -> usize {
         self.bytes.len()
     }
+
+    /// A follower cuts its log back to this. A leader that was cut under its reply may have sent any bytes, so only a
+    /// sound batch counts.
+    pub fn first_offset(&self) -> Option<Offset> {
+        BatchHeader::parse(&self.bytes).ok().and_then(|first| Offset::from_wire(first.base_offset().0))
+    }
 }
 
 impl Log {
@@ -121,5 +127,21 @@ impl State {
             batches.advance(PREFIX_BYTES);
             self.queue.push_back(Queued::Batch { prefix, rest: batches, next_offset: self.next_offset });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{BatchBuilder, Codec};
+
+    #[test]
+    fn only_a_sound_batch_says_where_the_copies_start() {
+        let mut builder = BatchBuilder::new(Codec::None).assigned(Offset(7), LeaderEpoch(1));
+        builder.push(0, None, Some(b"value"), &[]);
+        let mut batch = builder.finish().to_vec();
+        assert_eq!(Copies::check(batch.clone().into()).first_offset(), Some(Offset(7)));
+        *batch.last_mut().unwrap() ^= 1;
+        assert_eq!(Copies::check(batch.into()).first_offset(), None);
     }
 }

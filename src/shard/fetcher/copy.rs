@@ -40,8 +40,7 @@ impl Partition {
         copies: Copies,
     ) -> Next {
         let reply = match answer {
-            // A leader that was cut under its reply may have sent any bytes, so only a sound batch can ask for a cut.
-            Ok(reply) => FetchReply { first_offset: reply.first_offset.filter(|_| copies.size_bytes() > 0), ..reply },
+            Ok(reply) => FetchReply { first_offset: copies.first_offset(), ..reply },
             Err(error) => return Next::Retry((!is_passing(error)).then(|| error.to_string())),
         };
         let reaction = match &mut *self.role.borrow_mut() {
