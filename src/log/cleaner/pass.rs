@@ -12,7 +12,7 @@ use super::filter::{Filter, Verdict};
 use super::key_map::KeyMap;
 use super::pace::Pace;
 use super::plan::size_bytes;
-use super::reader::{Reader, damage};
+use super::reader::{Reader, uncleanable};
 use super::transactions::{Aborts, Unended};
 use super::{Cancel, Cleaner, Draft, Input, Plan, Rewritten};
 use crate::config::TopicConfig;
@@ -75,7 +75,7 @@ impl Pass {
         for input in plan.inputs.iter().filter(|input| input.end_offset > plan.dirty.start) {
             let mut reader = Reader::open(&self.cleaner, &self.dir, *input)?;
             while let Some((batch, _)) = reader.next(&mut pace)? {
-                if !self.filter.map(batch, &mut pace).map_err(|error| damage(input, error))? {
+                if !self.filter.map(batch, &mut pace).map_err(|error| uncleanable(input, error))? {
                     return Ok(self.filter.mapped.end);
                 }
             }
@@ -91,7 +91,7 @@ impl Pass {
         let (mut reader, unended) = (Reader::open(&self.cleaner, &self.dir, *input)?, self.filter.unended.clone());
         while let Some((batch, is_last)) = reader.next(&mut pace)? {
             if !matches!(
-                self.filter.judge(batch, is_last, &mut pace).map_err(|error| damage(input, error))?,
+                self.filter.judge(batch, is_last, &mut pace).map_err(|error| uncleanable(input, error))?,
                 Verdict::Keep
             ) {
                 // The rewrite reads the same batches again.
@@ -116,7 +116,7 @@ impl Pass {
                     Verdict::Keep
                 } else {
                     let ends_segment = is_last && Some(input) == group.last();
-                    self.filter.judge(batch, ends_segment, &mut pace).map_err(|error| damage(input, error))?
+                    self.filter.judge(batch, ends_segment, &mut pace).map_err(|error| uncleanable(input, error))?
                 };
                 match verdict {
                     Verdict::Keep => writer.push(batch.bytes, &mut pace)?,

@@ -14,6 +14,7 @@ use crate::log::file::SegmentFile;
 use crate::log::names::FileKind;
 use crate::log::partition_dir::PartitionDir;
 use crate::log::storage::with_descriptors;
+use crate::log::walk::Walk;
 use crate::record::{self, Batch, BatchHeader, HEADER_BYTES};
 use crate::types::Offset;
 
@@ -83,7 +84,11 @@ impl Reader {
             return Err(self.damage(format_args!("a batch claims {wanted_bytes} bytes")));
         }
         if wanted_bytes > self.batch_max_bytes {
-            return Err(damage(&self.input, format_args!("the batch at byte {} has {wanted_bytes}", self.position)));
+            // Only its checksum can tell a damaged length from a batch that is too large.
+            let mut walk = Walk::new(&self.file, self.input.segment.size_bytes, &mut self.buffer);
+            walk.verify_at(self.position)?.map_err(|flaw| self.damage(flaw))?;
+            let cause = format_args!("the batch at byte {} has {wanted_bytes} bytes", self.position);
+            return Err(uncleanable(&self.input, cause));
         }
         // The next header comes along, so that a run of large batches takes one read each.
         let length = self.read_bytes.max(wanted_bytes + HEADER_BYTES).min(remaining_bytes);
@@ -101,7 +106,7 @@ impl Reader {
 }
 
 /// A batch that is as it was written, and cannot be cleaned. Neither trying again nor a repair would cure that.
-pub(super) fn damage(input: &Input, cause: impl Display) -> io::Error {
+pub(super) fn uncleanable(input: &Input, cause: impl Display) -> io::Error {
     let name = FileKind::Log.name(input.segment.base_offset);
     io::Error::new(io::ErrorKind::InvalidData, format!("{name} is damaged: {cause}"))
 }

@@ -3,6 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use super::*;
+use crate::log::damage::Damage;
 
 const ROOMY_BYTES: usize = 1 << 20;
 
@@ -123,6 +124,18 @@ fn damage_anywhere_under_a_checksum_or_in_the_framing_stops_the_pass() {
         let error = log.begin_from(&found, cleaner, Offset(2)).err().unwrap_or_else(|| panic!("byte {position}"));
         assert_eq!(error.kind(), io::ErrorKind::InvalidData, "byte {position}");
     }
+}
+
+#[test]
+fn a_length_beyond_the_cleaners_limit_is_damage_only_if_its_checksum_fails() {
+    let log = TestLog::with_segments(IoMode::PageCache, 1, &["a=1 a=2"]);
+    let cleaner = Arc::new(Cleaner { batch_max_bytes: record::HEADER_BYTES, ..Cleaner::new(&BrokerConfig::default()) });
+    let (found, mut bytes) = (log.recover(), fs::read(log.path(Offset(0))).unwrap());
+    let is_damage = || Damage::within(&log.begin_from(&found, &cleaner, Offset(2)).err().unwrap()).is_some();
+    assert!(!is_damage());
+    bytes[11] -= 1;
+    fs::write(log.path(Offset(0)), bytes).unwrap();
+    assert!(is_damage());
 }
 
 #[test]
