@@ -8,7 +8,7 @@ const SVG = document.getElementById("logo").namespaceURI;
 const INVISIBLE = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 const PLOT = { height: 150, left: 70, right: 16, top: 8, bottom: 24, gridLines: 4 };
 
-export const visible = (text) => text.replace(INVISIBLE, (mark) => `\\u{${mark.codePointAt(0).toString(16)}}`);
+const visible = (text) => text.replace(INVISIBLE, (mark) => `\\u{${mark.codePointAt(0).toString(16)}}`);
 
 function fill(element, children) {
   const nodes = children.flat().filter((child) => child !== null && child !== false);

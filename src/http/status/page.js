@@ -236,14 +236,25 @@ async function poll() {
     if (status && !isPaused) {
       record(status);
       latest = status;
-      say("good", "Live");
       draw();
+      say("good", "Live");
     } else if (!isPaused) {
       const since = latest ? ` since ${new Date(samples.at(-1).atMs).toLocaleTimeString()}` : "";
       say("bad", reason ? `No figures${since}: ${reason}` : `No answer${since}`);
     }
   }
-  setTimeout(poll, POLL_MS);
+}
+
+/** One answer that cannot be drawn must neither end the polling nor pass for live. */
+async function keepPolling() {
+  try {
+    await poll();
+  } catch (error) {
+    say("bad", "The figures cannot be shown");
+    throw error;
+  } finally {
+    setTimeout(keepPolling, POLL_MS);
+  }
 }
 
 byId("pause").addEventListener("click", () => {
@@ -252,4 +263,4 @@ byId("pause").addEventListener("click", () => {
   say("warn", isPaused ? "Paused" : "Resuming");
 });
 addEventListener("resize", draw);
-poll();
+keepPolling();
