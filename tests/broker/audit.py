@@ -33,8 +33,8 @@ def audit_idempotence(stored, required, sent):
         if epoch <= latest.get(number, epoch):
             numbers.append(number)
         latest[number] = epoch
-    fenced = [pair for pair in pairwise(stored) if pair[0][0] > pair[1][0]]
-    return audit_order(numbers, required, sent) + finding("from an older epoch", fenced)
+    backwards = [pair for pair in pairwise(stored) if pair[0] > pair[1]]
+    return audit_order(numbers, required, sent) + finding("steps back", backwards)
 
 
 def audit_places(stored, claimed):

@@ -4,7 +4,14 @@ import shutil
 import tempfile
 from contextlib import contextmanager
 
-from audit import audit_idempotence, audit_offsets, audit_places, audit_same, audit_transactions
+from audit import (
+    audit_idempotence,
+    audit_offsets,
+    audit_order,
+    audit_places,
+    audit_same,
+    audit_transactions,
+)
 from client import eventually
 from copiers import Echo, LibraryCopier, WireCopier
 from faults import (
@@ -71,7 +78,7 @@ def end_offsets(trio, topic, **fields):
     return [end_offset(trio, topic, partition, **fields) for partition in range(PARTITIONS)]
 
 
-def audit_writes(trio, topic, writers, reader):
+def audit_writes(trio, topic, writers, reader, is_lossy):
     findings = audit_replicas(trio, topic)
     for partition in range(PARTITIONS):
         batches = batches_on_disk(trio.nodes[0], topic, partition)
@@ -85,15 +92,26 @@ def audit_writes(trio, topic, writers, reader):
         for writer in writers:
             own = [(offset, int(number)) for offset, tag, number in stored if tag == writer.tag]
             told = writer.acknowledged[partition]
-            copies = [(epochs[offset], n) for offset, n in own]
-            findings += audit_idempotence(copies, [n for _, n in told], writer.sent)
+            required = [n for _, n in told]
+            if is_lossy:
+                copies = [(epochs[offset], n) for offset, n in own]
+                findings += audit_idempotence(copies, required, writer.sent)
+            else:
+                findings += audit_order([n for _, n in own], required, writer.sent)
+            # What a client was told of, it does not send again.
+            last_copies = [(at, n) for n, at in {n: at for at, n in own}.items()]
             # librdkafka gives no offset for a batch whose success it infers from a later one's.
-            findings += audit_places(own, [(at, n) for at, n in told if at is not None and at >= 0])
+            placed = [(at, n) for at, n in told if at is not None and at >= 0]
+            findings += audit_places(last_copies, placed)
     return findings
 
 
-def assert_survives(trio, disturb, configs=SMALL_SEGMENTS):
-    """Gives the number of records that were acknowledged."""
+def assert_survives(trio, disturb, configs=SMALL_SEGMENTS, is_lossy=False):
+    """Gives the number of records that were acknowledged.
+
+    On a lossy network, a producer's pipelined batches arrive far enough apart for one to be
+    refused and the next to be judged. See `audit_idempotence`.
+    """
     topic = create_topic(trio, configs)
     # The second gives up on a frozen node, and so repeats batches that may have been stored.
     impatient = {"socket.timeout.ms": 1000, "request.timeout.ms": 500, "compression.type": "lz4"}
@@ -104,7 +122,7 @@ def assert_survives(trio, disturb, configs=SMALL_SEGMENTS):
             disturb(topic)
         reader.read_to(end_offsets(trio, topic))
 
-    findings = audit_writes(trio, topic, writers, reader)
+    findings = audit_writes(trio, topic, writers, reader, is_lossy)
     findings += [finding for c in committers for finding in audit_offsets(c.readings)]
     findings += [error for writer in writers for error in writer.errors]
     assert findings == [], findings
@@ -176,7 +194,7 @@ def is_stable(trio, topic):
 
 
 def assert_all_survive(trio, disturb):
-    """Both sets of clients at once. Gives the numbers of records and of transactions.
+    """Both sets of clients, on a lossy network. Gives the numbers of records and transactions.
 
     Segments roll only by time: at 64 KiB, the syncs of so many would saturate a small disk.
     """
@@ -185,4 +203,4 @@ def assert_all_survive(trio, disturb):
     def transact(_):
         transactions.append(assert_transactions_survive(trio, disturb, configs={}))
 
-    return assert_survives(trio, transact, configs={}), *transactions
+    return assert_survives(trio, transact, configs={}, is_lossy=True), *transactions

@@ -40,7 +40,8 @@ def test_lost_doubled_and_reordered_records_are_found(stored, findings):
         ([(0, 0), (0, 1), (1, 1), (1, 1), (1, 2)], ["1 doubled, first [1]"]),
         ([(0, 0), (1, 2)], ["1 lost, first [1]"]),
         ([(0, 0), (0, 2), (1, 1), (1, 2)], ["1 reordered, first [(2, 1)]"]),
-        ([(0, 0), (1, 1), (0, 2)], ["1 from an older epoch, first [((1, 1), (0, 2))]"]),
+        ([(0, 0), (1, 1), (0, 2)], ["1 steps back, first [((1, 1), (0, 2))]"]),
+        ([(0, 0), (0, 1), (0, 2), (1, 2), (1, 0)], ["1 steps back, first [((1, 2), (1, 0))]"]),
     ],
 )
 def test_a_record_may_recur_only_under_a_higher_producer_epoch(stored, findings):
