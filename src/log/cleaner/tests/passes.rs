@@ -128,8 +128,9 @@ fn damage_anywhere_under_a_checksum_or_in_the_framing_stops_the_pass() {
 
 #[test]
 fn a_length_beyond_the_cleaners_limit_is_damage_only_if_its_checksum_fails() {
-    let log = TestLog::with_segments(IoMode::PageCache, 1, &["a=1 a=2"]);
-    let cleaner = Arc::new(Cleaner { batch_max_bytes: record::HEADER_BYTES, ..Cleaner::new(&BrokerConfig::default()) });
+    let log = TestLog::with_segments(IoMode::PageCache, 1, &[&format!("a=1 a={}", "2".repeat(100))]);
+    let usual = Cleaner::new(&BrokerConfig::default());
+    let cleaner = Arc::new(Cleaner { buffer_bytes: 0, batch_max_bytes: record::HEADER_BYTES, ..usual });
     let (found, mut bytes) = (log.recover(), fs::read(log.path(Offset(0))).unwrap());
     let is_damage = || Damage::within(&log.begin_from(&found, &cleaner, Offset(2)).err().unwrap()).is_some();
     assert!(!is_damage());
