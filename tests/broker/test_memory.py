@@ -8,6 +8,7 @@ import select
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -223,3 +224,13 @@ def test_large_replies_that_nobody_reads_cost_their_senders_the_connection(cappe
         )
     send_what_fits([broker.connect_slow_reader() for _ in range(500)], frame)
     broker.wait_for_line("stalled")
+
+
+@pytest.mark.parametrize("is_asked_for", [False, True])
+def test_the_heap_gets_huge_pages_only_on_request(start, monkeypatch, is_asked_for):
+    def may_have_them(pid):
+        return "THP_enabled:\t1" in Path(f"/proc/{pid}/status").read_text()
+
+    if is_asked_for:
+        monkeypatch.setenv("MIMALLOC_ALLOW_THP", "1")
+    assert may_have_them(start().pid) == (is_asked_for and may_have_them("self"))
