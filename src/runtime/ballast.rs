@@ -10,8 +10,9 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::fs::{FallocateFlags, Mode, OFlags};
 
-/// Less than this is given up whole.
-const HALVED_MIN_BYTES: u64 = 32 << 10;
+/// One part in this many is freed at a time. Most writes that need it are small, and the other program takes the rest.
+const SHED_SHARE: u64 = 8;
+const SHED_MIN_BYTES: u64 = 16 << 10;
 
 static ALL: Mutex<Vec<Weak<Ballast>>> = Mutex::new(Vec::new());
 
@@ -49,10 +50,10 @@ impl Ballast {
         }
     }
 
-    /// Frees half of it, unless that leaves less than `kept_bytes`. The other program may take what is not used.
+    /// Frees a part of it, unless that leaves less than `kept_bytes`.
     pub fn shed(&self, kept_bytes: u64) -> bool {
         let mut held_bytes = self.held_bytes.lock().expect("a panic aborts");
-        let left_bytes = if *held_bytes < HALVED_MIN_BYTES { 0 } else { *held_bytes / 2 };
+        let left_bytes = held_bytes.saturating_sub((*held_bytes / SHED_SHARE).max(SHED_MIN_BYTES));
         let is_shed = (kept_bytes..*held_bytes).contains(&left_bytes) && self.file.set_len(left_bytes).is_ok();
         if is_shed {
             *held_bytes = left_bytes;
@@ -76,4 +77,21 @@ pub fn with_room<T, E: Into<io::Error>>(mut work: impl FnMut() -> Result<T, E>) 
 fn shed_each() -> bool {
     let all: Vec<_> = ALL.lock().expect("a panic aborts").iter().filter_map(Weak::upgrade).collect();
     all.iter().filter(|ballast| ballast.shed(0)).count() > 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_few_small_writes_leave_most_of_it_and_the_last_can_have_all() {
+        const FULL_BYTES: u64 = 1 << 20;
+        let file = tempfile::tempfile().unwrap();
+        let ballast = Ballast { file, full_bytes: FULL_BYTES, held_bytes: Mutex::new(FULL_BYTES) };
+        assert!((0..4).all(|_| ballast.shed(0)) && ballast.held_bytes() > FULL_BYTES / 2);
+        while ballast.shed(FULL_BYTES / 8) {}
+        assert!((FULL_BYTES / 8..FULL_BYTES / 6).contains(&ballast.held_bytes()));
+        while ballast.shed(0) {}
+        assert_eq!((ballast.held_bytes(), ballast.file.metadata().unwrap().len()), (0, 0));
+    }
 }
