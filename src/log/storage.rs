@@ -39,7 +39,10 @@ pub struct Disk {
     pub folder: Arc<Folder>,
     pub(super) opens: Pool,
     pub(super) reads: Pool,
+    /// A seal takes four syncs, each of which waits behind all that a busy disk has queued. So many must overlap.
     pub syncs: Pool,
+    /// Freeing blocks can take long, and must hold up no sync.
+    pub(super) removals: Pool,
     /// How much may still be written before the reserve is reached.
     headroom_bytes: AtomicI64,
     pub(super) scrubbed_bytes: AtomicU64,
@@ -132,7 +135,8 @@ impl Storage {
             folder: folder.clone(),
             opens: Pool::new("log-open", 2),
             reads: Pool::new("log-read", 4),
-            syncs: Pool::new("log-sync", 4),
+            syncs: Pool::new("log-sync", 16),
+            removals: Pool::new("log-remove", 8),
             headroom_bytes: AtomicI64::new(0),
             scrubbed_bytes: AtomicU64::new(0),
             repaired_segments: AtomicU64::new(0),

@@ -22,6 +22,7 @@ mod partition;
 mod placement;
 mod produce;
 mod producer_memory;
+mod retention;
 mod role;
 mod routing;
 mod supply;

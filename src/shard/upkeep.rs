@@ -17,13 +17,7 @@ impl Shard {
     pub(super) fn start_upkeep(&'static self) {
         let config = &self.node.config;
         let delay_ms = config.log_initial_task_delay_ms;
-        repeat(delay_ms, config.log_retention_check_interval_ms, async move || {
-            for partition in self.partitions() {
-                // A failure has taken the folder offline, which the other partitions find out for themselves.
-                let _ = partition.announcing_start(partition.log.apply_retention(runtime::now().wall_ms)).await;
-                runtime::yield_if_needed().await;
-            }
-        });
+        self.start_retention();
         let expiry_ms = config.producer_id_expiration_check_interval_ms;
         let last_round = Cell::new(runtime::now());
         repeat(expiry_ms, expiry_ms, async move || {
@@ -77,7 +71,7 @@ fn watch_wall_clock() {
     });
 }
 
-fn repeat(delay_ms: u64, interval_ms: u64, work: impl AsyncFn() + 'static) {
+pub(super) fn repeat(delay_ms: u64, interval_ms: u64, work: impl AsyncFn() + 'static) {
     let repeated = async move {
         runtime::sleep(Duration::from_millis(delay_ms)).await;
         loop {

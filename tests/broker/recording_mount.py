@@ -21,11 +21,11 @@ WRITE_MAX_BYTES = 128 << 10
 # Every change goes through the kernel, so what it has cached stays true.
 VALID_S = 3600
 BIG_WRITES, SETS_SIZE, KEEP_SIZE, DETACH = 1 << 5, 1 << 3, 1, 2
-SETATTR, STATFS, FSYNC = 4, 17, 20
+SETATTR, UNLINK, STATFS, FSYNC = 4, 10, 17, 20
 # FORGET, INTERRUPT and BATCH_FORGET.
 UNANSWERED = {2, 36, 42}
 HANDLERS = {
-    **{1: "lookup", 3: "getattr", SETATTR: "setattr", 9: "mkdir", 10: "unlink", 11: "rmdir"},
+    **{1: "lookup", 3: "getattr", SETATTR: "setattr", 9: "mkdir", UNLINK: "unlink", 11: "rmdir"},
     **{12: "rename", 15: "read", 16: "write", STATFS: "statfs", 18: "nothing", FSYNC: "fsync"},
     **{26: "init", 27: "opendir", 28: "readdir", 29: "nothing", 30: "fsync", 35: "create"},
     **{38: "nothing", 43: "fallocate", 50: "syncfs"},

@@ -65,7 +65,7 @@ impl Log {
         let replaced = swapped?;
         self.state.borrow_mut().compaction.set_aside_until_ms = 0;
         // The last close of an unlinked file frees its blocks, which is too slow for a shard.
-        self.dir.disk().syncs.run(move || drop(replaced)).await;
+        self.dir.disk().removals.run(move || drop(replaced)).await;
         Ok(())
     }
 

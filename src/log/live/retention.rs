@@ -2,9 +2,14 @@
 
 use std::rc::Rc;
 
+use super::write::UNSEALED_MAX;
 use super::{Log, State, Unavailable};
 use crate::log::storage::with_descriptors;
 use crate::types::Offset;
+
+/// Seals and syncs get their turn after this many. No more than half as many segments can be finished between two turns,
+/// so retention gains on any writer.
+const SEGMENTS_PER_TURN: usize = 2 * UNSEALED_MAX as usize;
 
 impl Log {
     /// Hides the records below `offset`, which is at most the high watermark, and gives the start that results.
@@ -33,24 +38,33 @@ impl Log {
             state.segments[expired].base_offset
         };
         self.write();
-        let has_left_them = || self.state.borrow().writing_base >= kept_base;
-        self.writer_moved.until(|| has_left_them() || self.is_offline()).await;
+        self.writer_moved.until(|| self.state.borrow().writing_base >= kept_base || self.is_offline()).await;
+        while !self.remove_some_below(kept_base, now_wall_ms).await? {}
+        Ok(())
+    }
+
+    /// Says whether it has removed the last of them.
+    async fn remove_some_below(&self, kept_base: Offset, now_wall_ms: i64) -> Result<bool, Unavailable> {
         // Their seals come first, and store the producers that the deleted batches would have told of.
         let _turn = self.upkeep.take().await;
-        if self.state.borrow().is_closed || !has_left_them() || kept_base > self.high_watermark() {
+        let is_writing_them = self.state.borrow().writing_base < kept_base;
+        if self.state.borrow().is_closed || is_writing_them || kept_base > self.high_watermark() {
             return Err(Unavailable);
         }
-        self.advance_start(kept_base);
-        let removed: Vec<_> = {
-            let mut state = self.state.borrow_mut();
-            let count = state.place_of(kept_base);
-            state.segments.drain(..count).collect()
+        let (count, start_offset) = {
+            let state = self.state.borrow();
+            // The topic's settings may have been raised during the wait.
+            let count = state.place_of(kept_base).min(state.expired_segments(now_wall_ms));
+            (count, state.segments[count].base_offset)
         };
+        self.advance_start(start_offset);
+        let removed: Vec<_> = self.state.borrow_mut().segments.drain(..count.min(SEGMENTS_PER_TURN)).collect();
         let (dir, bases) = (self.dir.now(), Vec::from_iter(removed.iter().map(|segment| segment.base_offset)));
         // The last close of an unlinked file frees its blocks, which is too slow for a shard.
         let delete = move || with_descriptors(|| dir.delete_segments(&bases)).map(|()| drop(removed));
-        self.keep_up("deleting a segment in", delete).await?;
-        self.forget_aborts(kept_base).await
+        self.keep_up_on(&self.dir.disk().removals, "deleting a segment in", delete).await?;
+        let floor = self.state.borrow().segments[0].base_offset;
+        self.forget_aborts(floor).await.map(|()| count <= SEGMENTS_PER_TURN)
     }
 }
 

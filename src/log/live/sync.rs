@@ -13,8 +13,9 @@ use crate::log::index::SegmentIndex;
 use crate::log::seal::seal;
 use crate::log::snapshot::Snapshot;
 use crate::log::storage::with_descriptors;
+use crate::metrics;
+use crate::runtime::{self, Pool};
 use crate::types::Offset;
-use crate::{metrics, runtime};
 
 impl Log {
     /// Finishes the segment that ends at `next_base`.
@@ -134,7 +135,7 @@ impl Log {
         if has_folder {
             let (dir, files) = (self.dir.now(), self.state.borrow_mut().take_files(0));
             let work = move || with_descriptors(|| dir.delete()).map(|()| drop(files));
-            let _ = self.keep_up("deleting", work).await;
+            let _ = self.keep_up_on(&self.dir.disk().removals, "deleting", work).await;
         }
         has_folder
     }
@@ -157,10 +158,19 @@ impl Log {
         what: &str,
         work: impl FnOnce() -> std::io::Result<()> + Send + 'static,
     ) -> Result<(), Unavailable> {
+        self.keep_up_on(&self.dir.disk().syncs, what, work).await
+    }
+
+    pub(super) async fn keep_up_on(
+        &self,
+        pool: &Pool,
+        what: &str,
+        work: impl FnOnce() -> std::io::Result<()> + Send + 'static,
+    ) -> Result<(), Unavailable> {
         if self.is_offline() {
             return Err(Unavailable);
         }
-        self.dir.disk().syncs.run(work).await.map_err(|error| self.fail(&error, what))
+        pool.run(work).await.map_err(|error| self.fail(&error, what))
     }
 
     fn advance_recovery_point(&self, offset: Offset) {

@@ -19,7 +19,7 @@ const RUN_BATCHES_MAX: usize = 511;
 /// A run ends with the batch that brings it to this size.
 const RUN_MAX_BYTES: usize = 4 << 20;
 /// Each finished segment holds its index and a snapshot until it is sealed. With this many, the next roll waits.
-const UNSEALED_MAX: u64 = 16;
+pub(super) const UNSEALED_MAX: u64 = 16;
 const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
 
 /// The batches at the front of the queue that go into one write.
