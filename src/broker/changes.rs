@@ -1,4 +1,4 @@
-//! Tells the operator of each dynamic setting that reaches this node, and has the log and TLS follow them.
+//! Tells the operator of each dynamic setting that reaches this node, and has the log, TLS and OAUTHBEARER follow them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use crate::config::{BrokerConfig, dynamic_caveat};
 use crate::doctor::words::harmless;
 use crate::logging::{self, Level};
 use crate::metadata::Image;
-use crate::transport::listeners;
+use crate::transport::{listeners, oauth};
 
 pub struct Changes {
     /// What was last reported.
@@ -28,6 +28,7 @@ impl Changes {
             .for_each(|(name, value)| info!("dynamic setting {} = {}", name.escape_debug(), value.escape_debug()));
         config.ignored.iter().for_each(|reason| report_ignored(reason));
         listeners::begin(&config);
+        oauth::follow(&config);
         Self { known: config }
     }
 
@@ -46,6 +47,7 @@ impl Changes {
         for reason in config.ignored.iter().filter(|reason| !self.known.ignored.contains(reason)) {
             report_ignored(reason);
         }
+        oauth::follow(config);
         self.known = config.clone();
     }
 }

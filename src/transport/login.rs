@@ -38,7 +38,7 @@ pub fn entropy() -> Entropy {
 pub fn begin(config: &BrokerConfig) {
     let listeners = config.listeners.iter().filter(|listener| listener.protocol.has_sasl());
     listeners.for_each(|listener| logins::declare(&listener.name));
-    oauth::begin(config);
+    oauth::follow(config);
 }
 
 /// What a node checks logins against.

@@ -6,6 +6,8 @@ import ssl
 import struct
 import subprocess
 import time
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -201,16 +203,15 @@ def test_the_first_users_are_not_brought_back_by_a_later_start(secured):
     broker.wait_for_line(f'the SCRAM user "gone" of {INITIAL_USERS} is not added')
 
 
+def change_listener(broker, key, value):
+    configs = [{"name": f"listener.name.sasl.{key}", "config_operation": 0, "value": value}]
+    resource = {"resource_type": 4, "resource_name": "1", "configs": configs}
+    return broker.connect().call("IncrementalAlterConfigs", 1, resources=[resource]).responses[0]
+
+
 def test_a_jaas_line_changes_for_new_logins_but_the_source_of_keys_does_not(secured):
     broker = secured(sasl_settings("PLAIN"))
-
-    def change(key, value):
-        configs = [{"name": f"listener.name.sasl.{key}", "config_operation": 0, "value": value}]
-        resource = {"resource_type": 4, "resource_name": "1", "configs": configs}
-        return (
-            broker.connect().call("IncrementalAlterConfigs", 1, resources=[resource]).responses[0]
-        )
-
+    change = partial(change_listener, broker)
     line = f'{PACKAGE}.plain.PlainLoginModule required user_dave="dave-secret"'
     refused = change("plain.sasl.jaas.config", line)
     assert "must end with ;" in refused.error_message and "-secret" not in refused.error_message
@@ -219,6 +220,23 @@ def test_a_jaas_line_changes_for_new_logins_but_the_source_of_keys_does_not(secu
     eventually(lambda: plain(broker.stranger(), "dave", "dave-secret").error_code == 0)
     assert plain(broker.stranger(), "bob", PASSWORDS["bob"]).error_code == AUTHENTICATION_FAILED
     assert "-secret" not in broker.output()
+
+
+def test_a_provider_is_asked_by_one_thread_however_often_its_options_change(secured, keys):
+    with Provider(keys[0]) as provider:
+        url, often = f"{provider.url}/keys", {"sasl.oauthbearer.jwks.endpoint.refresh.ms": 100}
+        broker, key = secured(oauth_settings(url), often), "oauthbearer.sasl.jaas.config"
+
+        def threads():
+            listing = ["grep", "-lsx", "jwks", *Path(f"/proc/{broker.pid}/task").glob("*/comm")]
+            return set(subprocess.run(listing, capture_output=True, check=False).stdout.split())
+
+        for number in range(3):
+            before = eventually(threads)
+            line = oauth_settings(url, f'ssl.truststore.password="{number}"')[key]
+            assert change_listener(broker, key, line).error_code == 0
+            eventually(lambda it=before: len(now := threads()) == 1 and now != it)
+            assert bearer(broker.stranger(), keys[0].token()).error_code == 0
 
 
 def test_keys_follow_their_file_and_outlast_a_bad_one(secured, keys, tmp_path):

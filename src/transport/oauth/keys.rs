@@ -4,7 +4,7 @@
 //! - A server is asked at intervals, and when a token names a key that it has not given.
 //! - A set that cannot be had leaves the last one in force.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, thread};
 
@@ -71,8 +71,9 @@ pub fn check_files(config: &BrokerConfig) -> Result<(), Problem> {
     Ok(())
 }
 
-/// Starts to fetch the listeners' key sets.
-pub fn begin(config: &BrokerConfig) {
+/// Starts to fetch the listeners' key sets, and gives up those that `config` no longer names.
+pub fn follow(config: &BrokerConfig) {
+    lock(&SOURCES).retain(|source| all_rules(config).any(|rules| rules.jwks == source.location));
     all_rules(config).for_each(|rules| drop(Source::of(rules)));
 }
 
@@ -111,8 +112,9 @@ impl Source {
             fetched: Condvar::new(),
         });
         if matches!(source.location, Location::Http { .. }) {
-            let (source, rules) = (source.clone(), rules.clone());
-            if let Err(error) = thread::Builder::new().name("jwks".into()).spawn(move || source.keep_fresh(&rules)) {
+            let (source, rules) = (Arc::downgrade(&source), rules.clone());
+            let keep_fresh = move || Self::keep_fresh(&source, &rules);
+            if let Err(error) = thread::Builder::new().name("jwks".into()).spawn(keep_fresh) {
                 tracing::error!("the keys at {KEY} will be fetched only on demand: cannot start a thread: {error}");
             }
         }
@@ -120,12 +122,13 @@ impl Source {
         source
     }
 
-    fn keep_fresh(&self, rules: &TokenRules) {
+    fn keep_fresh(source: &Weak<Self>, rules: &TokenRules) {
         let mut backoff_ms = rules.jwks_retry_backoff_ms;
-        loop {
-            let turn = lock(&self.fetching);
-            let is_fresh = self.refresh();
-            drop(turn);
+        let refresh = |source: Arc<Self>| {
+            let _turn = lock(&source.fetching);
+            source.refresh()
+        };
+        while let Some(is_fresh) = source.upgrade().map(refresh) {
             let pause_ms =
                 if is_fresh { rules.jwks_refresh_ms } else { backoff_ms.min(rules.jwks_retry_backoff_max_ms) };
             backoff_ms = if is_fresh { rules.jwks_retry_backoff_ms } else { backoff_ms.max(1).saturating_mul(2) };

@@ -6,7 +6,7 @@ mod http;
 mod keys;
 mod token;
 
-pub use keys::{begin, check_files, check_token};
+pub use keys::{check_files, check_token, follow};
 pub use token::token;
 
 /// The most that a key set or a token may hold.
