@@ -77,6 +77,7 @@ impl<T> ParkedProduces<T> {
     /// Drops those that need no more than `end_offset` and that `is_over`.
     pub fn drop_if(&mut self, end_offset: Offset, is_over: impl Fn(&T) -> bool) {
         self.waiting.retain(|(needed, produce)| *needed > end_offset || !is_over(produce));
+        shrink_if_drained(&mut self.waiting);
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &T> {
@@ -84,6 +85,7 @@ impl<T> ParkedProduces<T> {
     }
 
     pub fn pop_any(&mut self) -> Option<T> {
+        shrink_if_drained(&mut self.waiting);
         self.waiting.pop_front().map(|(_, produce)| produce)
     }
 }
@@ -99,6 +101,21 @@ mod tests {
         (2..1000).for_each(|write| uncommitted.on_written(Offset(10 * write), 100));
         assert_eq!(uncommitted.on_committed(Offset(10)..Offset(25)), Some(150));
         assert_eq!(uncommitted.on_committed(Offset(25)..Offset(9990)), Some(99_650));
+    }
+
+    #[test]
+    fn a_stretched_queue_gives_its_memory_back_however_it_is_emptied() {
+        let ways: [fn(&mut ParkedProduces<u8>); 3] = [
+            |parked| while parked.pop_satisfied(Offset(1)).is_some() {},
+            |parked| while parked.pop_any().is_some() {},
+            |parked| parked.drop_if(Offset(1), |_| true),
+        ];
+        for empty in ways {
+            let mut parked = ParkedProduces::default();
+            (0..=QUEUE_KEPT_MAX).for_each(|_| parked.park(Offset(1), 0));
+            empty(&mut parked);
+            assert_eq!(parked.waiting.capacity(), 0);
+        }
     }
 
     #[test]
