@@ -21,6 +21,7 @@ use bytes::{Buf, BufMut};
 
 use super::QuorumError;
 use crate::checksum::{crc32c, crc32c_append};
+use crate::log::storage::with_descriptors;
 use crate::runtime::with_room;
 
 pub(super) const FILE_NAME: &str = "metadata.log";
@@ -86,8 +87,8 @@ impl Journal {
     pub fn create(folder: &Path, payloads: &[Vec<u8>]) -> Result<Journal, QuorumError> {
         fs::create_dir_all(folder).map_err(failed("create", folder))?;
         let (draft, path) = (folder.join(DRAFT_NAME), folder.join(FILE_NAME));
-        let file = with_room(|| File::options().write(true).create(true).truncate(true).mode(OWNER_ONLY).open(&draft));
-        let file = file.map_err(failed("create", &draft))?;
+        let open = || File::options().write(true).create(true).truncate(true).mode(OWNER_ONLY).open(&draft);
+        let file = with_descriptors(|| with_room(open)).map_err(failed("create", &draft))?;
         keep_private(&file, &draft)?;
         let mut journal = Journal { path: draft, file, size_bytes: 0, synced_bytes: 0 };
         journal.write(&[MAGIC.as_slice(), &FORMAT_VERSION.to_be_bytes()].concat())?;
@@ -136,7 +137,9 @@ impl Journal {
         for folder in self.path.ancestors().skip(1).take(2) {
             // The parent of a relative name of one part is the empty path.
             let folder = Path::new(".").join(folder);
-            File::open(&folder).and_then(|opened| opened.sync_all()).map_err(failed("sync", &folder))?;
+            with_descriptors(|| File::open(&folder))
+                .and_then(|opened| opened.sync_all())
+                .map_err(failed("sync", &folder))?;
         }
         Ok(())
     }

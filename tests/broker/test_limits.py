@@ -2,7 +2,9 @@
 
 import os
 import random
+import resource
 import select
+import threading
 from pathlib import Path
 
 import pytest
@@ -81,6 +83,19 @@ def test_a_log_that_rolls_faster_than_the_disk_syncs_keeps_few_segments_waiting(
     segments = broker.segments(topic)
     assert len(segments) == 100
     assert sum(not path.with_suffix(".summary").exists() for path in segments) <= 16 + 1
+
+
+def test_a_snapshot_of_the_metadata_waits_for_a_descriptor(start):
+    broker = start({"metadata.log.max.record.bytes.between.snapshots": 1})
+    client = broker.connect()
+    client.create_topic()
+    usual = resource.prlimit(broker.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(broker.pid, resource.RLIMIT_NOFILE, (4, usual[1]))
+    relief = threading.Timer(1, resource.prlimit, (broker.pid, resource.RLIMIT_NOFILE, usual))
+    relief.start()
+    topics = [client.create_topic() for _ in range(10)]
+    relief.join()
+    assert client.produce(topics[-1], build_batch([b"stored"])).error_code == 0
 
 
 def test_connections_leave_descriptors_for_the_log(start):
