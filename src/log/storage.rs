@@ -41,8 +41,10 @@ pub struct Disk {
     pub(super) reads: Pool,
     /// A seal takes four syncs, each of which waits behind all that a busy disk has queued. So many must overlap.
     pub syncs: Pool,
-    /// Freeing blocks can take long, and must hold up no sync.
+    /// For retention. Freeing blocks can take long, so it takes no thread from the syncs.
     pub(super) removals: Pool,
+    /// For whole logs, which can take far longer, while a log that waits for its retention cannot sync.
+    pub(super) purges: Pool,
     /// How much may still be written before the reserve is reached.
     headroom_bytes: AtomicI64,
     pub(super) scrubbed_bytes: AtomicU64,
@@ -137,6 +139,7 @@ impl Storage {
             reads: Pool::new("log-read", 4),
             syncs: Pool::new("log-sync", 16),
             removals: Pool::new("log-remove", 8),
+            purges: Pool::new("log-purge", 4),
             headroom_bytes: AtomicI64::new(0),
             scrubbed_bytes: AtomicU64::new(0),
             repaired_segments: AtomicU64::new(0),

@@ -98,9 +98,10 @@ def test_a_long_removal_of_segments_lets_a_synced_write_through(bench):
         assert places(Sync, active)[0] < places(Name, "long-0")[-1]
 
 
-def test_the_removal_of_many_topics_holds_up_no_synced_write(bench):
-    with bench.recording(METADATA_ELSEWHERE) as recording:
+def test_the_removal_of_many_topics_holds_up_no_retention_and_no_synced_write(bench):
+    with bench.recording(BUSY | METADATA_ELSEWHERE) as recording:
         recording.start()
+        # More than a folder has threads of any kind.
         witness, doomed = recording.witness, [f"doomed{number}" for number in range(20)]
         for name in [*doomed, "kept"]:
             witness.create(name, FLUSHED)
@@ -109,5 +110,7 @@ def test_the_removal_of_many_topics_holds_up_no_synced_write(bench):
             for name in doomed:
                 witness.delete(name)
             eventually(lambda: recording.mount.held)
+            witness.write("kept", 3)
+            witness.configure("kept", "retention.bytes", 1)
+            eventually(lambda: start_of(witness, "kept") == 3)
             witness.write("kept")
-            assert len(witness.client.read_batches(witness.topic("kept"))) == 2

@@ -289,7 +289,7 @@ impl Log {
         }
         state.write_after(&tail);
         (state.recent, state.relocation.running) = (Recent::default(), None);
-        Ok(source.removals.run(move || {
+        Ok(source.purges.run(move || {
             drop(files);
             if let Err(error) = with_descriptors(|| std::fs::remove_dir_all(&doomed)) {
                 tracing::warn!("cannot remove {}, which the next start will try again: {error}", doomed.display());

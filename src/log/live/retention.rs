@@ -57,6 +57,9 @@ impl Log {
             let count = state.place_of(kept_base).min(state.expired_segments(now_wall_ms));
             (count, state.segments[count].base_offset)
         };
+        if count == 0 {
+            return Ok(true);
+        }
         self.advance_start(start_offset);
         let removed: Vec<_> = self.state.borrow_mut().segments.drain(..count.min(SEGMENTS_PER_TURN)).collect();
         let (dir, bases) = (self.dir.now(), Vec::from_iter(removed.iter().map(|segment| segment.base_offset)));

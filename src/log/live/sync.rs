@@ -135,7 +135,7 @@ impl Log {
         if has_folder {
             let (dir, files) = (self.dir.now(), self.state.borrow_mut().take_files(0));
             let work = move || with_descriptors(|| dir.delete()).map(|()| drop(files));
-            let _ = self.keep_up_on(&self.dir.disk().removals, "deleting", work).await;
+            let _ = self.keep_up_on(&self.dir.disk().purges, "deleting", work).await;
         }
         has_folder
     }
