@@ -35,8 +35,8 @@ from comparison.suites.floods import figures
 # the machine allows before it does, which are a tenth of its memory.
 CACHE_SHARE = 1 / 6
 LEAST_CACHE_BYTES = 4 * GIB
-# For what is written between two checks of retention, and for the active segments.
-SPARE_DISK_BYTES = 12 * GIB
+# For the active segments, and for those that wait for a saturated disk to sync and remove them.
+SPARE_DISK_BYTES = 24 * GIB
 BACKLOG_MIB = 3072
 
 FIRST_P99 = Figure("Produce p99 in the first fifth, ms")
